@@ -1,0 +1,57 @@
+# Each target builds the virtual environments that it needs.
+PYTHON ?= python3
+VENVS ?= .venv
+
+CURRENT := $(VENVS)/current
+ESTIMATOR := $(VENVS)/estimator
+# TensorFlow 2.15 has no wheels for Python 3.12 and later.
+HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < (3, 12) else "")')
+PYTEST := -m pytest -q -p no:cacheprovider $(ARGS)
+
+.PHONY: demo demo-estimator test test-current test-estimator lint bench clean
+
+demo: $(CURRENT)/.ready
+	@$(CURRENT)/bin/python examples/demo.py
+
+demo-estimator: $(ESTIMATOR)/.ready
+	@$(ESTIMATOR)/bin/python examples/demo.py --runner=tf.estimator
+
+test: $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
+	@$(MAKE) --no-print-directory --keep-going -j2 --output-sync test-current test-estimator
+
+test-current: $(CURRENT)/.ready
+	$(CURRENT)/bin/python $(PYTEST)
+	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) -m tf_keras
+
+ifeq ($(HAS_2_15),yes)
+test-estimator: $(ESTIMATOR)/.ready $(CURRENT)/.ready
+	CURRENT_STACK_PYTHON=$(abspath $(CURRENT))/bin/python $(ESTIMATOR)/bin/python $(PYTEST)
+else
+test-estimator:
+	@echo "Skipping TensorFlow 2.15: it needs Python 3.11 or older. Try make test PYTHON=python3.11."
+endif
+
+lint: $(CURRENT)/.ready
+	$(CURRENT)/bin/ruff check .
+	$(CURRENT)/bin/ruff format --check .
+	$(CURRENT)/bin/mypy
+
+bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
+	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)
+	@$(CURRENT)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(CURRENT) $(ESTIMATOR) .build *.egg-info
+
+$(CURRENT)/.ready: setup.py
+	@echo "Installing the newest TensorFlow into $(CURRENT)"
+	@$(PYTHON) -m venv $(CURRENT)
+	@$(CURRENT)/bin/pip install -q -e ".[test,lint,tf-keras]"
+	@touch $@
+
+$(ESTIMATOR)/.ready: setup.py
+	@test -n "$(HAS_2_15)" || { echo "TensorFlow 2.15 needs Python 3.11 or older: set PYTHON."; exit 1; }
+	@echo "Installing TensorFlow 2.15 into $(ESTIMATOR)"
+	@$(PYTHON) -m venv $(ESTIMATOR)
+	@$(ESTIMATOR)/bin/pip install -q -e ".[test,estimator]"
+	@touch $@

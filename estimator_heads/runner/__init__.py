@@ -1,0 +1,1 @@
+"""An Estimator for every TensorFlow from 2.15 on."""

@@ -1,0 +1,1 @@
+"""Heads in Keras models and in eager training loops."""

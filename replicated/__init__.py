@@ -1,0 +1,1 @@
+"""Runs one `model_fn` on several devices."""

@@ -1,0 +1,35 @@
+"""Logical CPU devices for towers and replicas, and markers for what a stack lacks."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import pytest
+import tensorflow as tf
+
+from tests.stacks import HAS_ESTIMATOR, KERAS_3, LOGICAL_CPUS
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0],
+    [tf.config.LogicalDeviceConfiguration()] * LOGICAL_CPUS,
+)
+tf.get_logger().setLevel("ERROR")
+
+_NEEDS = {
+    "estimator": (HAS_ESTIMATOR, "needs tf.estimator, so TensorFlow 2.15"),
+    "no_estimator": (not HAS_ESTIMATOR, "needs TensorFlow 2.16 or later"),
+    "keras_2": (not KERAS_3, "needs Keras 2 or tf-keras"),
+    "keras_3": (KERAS_3, "needs Keras 3"),
+}
+
+
+def pytest_configure(config):
+    for name, (_, reason) in _NEEDS.items():
+        config.addinivalue_line("markers", f"{name}: {reason}")
+    config.addinivalue_line("markers", "tf_keras: also run with TF_USE_LEGACY_KERAS=1")
+
+
+def pytest_runtest_setup(item):
+    for name, (available, reason) in _NEEDS.items():
+        if not available and item.get_closest_marker(name):
+            pytest.skip(reason)

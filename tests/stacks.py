@@ -1,0 +1,16 @@
+"""Which TensorFlow and Keras the tests are running on."""
+
+import os
+from pathlib import Path
+
+import tensorflow as tf
+
+HAS_ESTIMATOR = tf.__version__.startswith("2.15.")
+KERAS_3 = hasattr(tf.keras, "ops")
+LOGICAL_CPUS = 4
+ROOT = Path(__file__).absolute().parents[1]
+
+
+def child_environment(**variables):
+    """The environment for a subprocess that imports this checkout."""
+    return {**os.environ, "PYTHONPATH": str(ROOT), **variables}
