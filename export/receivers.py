@@ -1,0 +1,117 @@
+"""What a served model is fed, and the features that it makes of that."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+
+_TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
+_Fields = collections.namedtuple(
+    "_Fields", ["features", "receiver_tensors", "receiver_tensors_alternatives"]
+)
+_Receiver = compat.estimator_class("export.ServingInputReceiver", _Fields)
+_TensorReceiver = compat.estimator_class("export.TensorServingInputReceiver", _Fields)
+
+
+class ServingInputReceiver(_Receiver):  # type: ignore[misc, valid-type]
+    """The result of a `serving_input_receiver_fn`.
+
+    Args:
+        features: What the `model_fn` gets: a dict of tensors, or one, keyed `feature`.
+        receiver_tensors: What a request feeds: a dict of tensors, or one, keyed `input`.
+        receiver_tensors_alternatives: Other places to feed, by name. Each gets its own signatures.
+
+    Example:
+        `ServingInputReceiver({"x": pixels / 255}, {"pixels": pixels})`
+    """
+
+    def __new__(
+        cls,
+        features: Any,
+        receiver_tensors: Any,
+        receiver_tensors_alternatives: Mapping[str, Any] | None = None,
+    ) -> "ServingInputReceiver":
+        fed = _fed(receiver_tensors, receiver_tensors_alternatives)
+        return tuple.__new__(cls, (named_tensors(features, "features", "feature"), *fed))
+
+
+class TensorServingInputReceiver(_TensorReceiver):  # type: ignore[misc, valid-type]
+    """A `ServingInputReceiver` for a `model_fn` whose features are one tensor, not a dict."""
+
+    def __new__(
+        cls,
+        features: Any,
+        receiver_tensors: Any,
+        receiver_tensors_alternatives: Mapping[str, Any] | None = None,
+    ) -> "TensorServingInputReceiver":
+        if not isinstance(features, _TENSORS):
+            raise ValueError(f"features must be one tensor, got {features!r}.")
+        fed = _fed(receiver_tensors, receiver_tensors_alternatives)
+        return tuple.__new__(cls, (features, *fed))
+
+
+def build_parsing_serving_input_receiver_fn(
+    feature_spec: Mapping[str, Any], default_batch_size: int | None = None
+) -> Callable[[], ServingInputReceiver]:
+    """Serves serialized Examples, `[batch]` strings keyed `examples`.
+
+    Example:
+        `build_parsing_serving_input_receiver_fn({"x": tf.io.FixedLenFeature([4], tf.float32)})`
+    """
+
+    def receive() -> ServingInputReceiver:
+        examples = tf.compat.v1.placeholder(tf.string, [default_batch_size], "input_example_tensor")
+        features = tf.io.parse_example(examples, feature_spec)
+        return ServingInputReceiver(features, {"examples": examples})
+
+    return receive
+
+
+def build_raw_serving_input_receiver_fn(
+    features: Mapping[str, Any], default_batch_size: int | None = None
+) -> Callable[[], ServingInputReceiver]:
+    """Serves tensors like `features` (tensors or `TensorSpec`s), with any batch size.
+
+    Example:
+        `build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None, 4], tf.float32)})`
+    """
+    if not isinstance(features, Mapping):
+        raise ValueError(f"features must be a dict of tensors or TensorSpecs, got {features!r}.")
+
+    def placeholder(like: Any) -> tf.Tensor:
+        shape = tf.TensorShape([default_batch_size]).concatenate(like.shape[1:])
+        # Clients of a v1 session feed by tensor name, so a named placeholder keeps its name.
+        name = like.op.name if tf.is_symbolic_tensor(like) else None
+        return tf.compat.v1.placeholder(like.dtype, shape, name)
+
+    def receive() -> ServingInputReceiver:
+        placeholders = {key: placeholder(like) for key, like in features.items()}
+        return ServingInputReceiver(placeholders, placeholders)
+
+    return receive
+
+
+def named_tensors(tensors: Any, argument: str, single_key: str = "input") -> dict[str, Any]:
+    """A checked dict of tensors, from a dict or from one tensor."""
+    named = dict(tensors) if isinstance(tensors, Mapping) else {single_key: tensors}
+    key_types = (str, int) if argument == "features" else str
+    for key, tensor in named.items():
+        if not isinstance(key, key_types):
+            raise ValueError(f"The keys of {argument} must be strings, got {key!r}.")
+        if not isinstance(tensor, _TENSORS):
+            raise ValueError(f"{argument}[{key!r}] must be a tensor, got {tensor!r}.")
+    return named
+
+
+def _fed(tensors: Any, alternatives: Mapping[str, Any] | None) -> tuple[Any, Any]:
+    if alternatives is not None:
+        if not isinstance(alternatives, Mapping):
+            raise ValueError(f"receiver_tensors_alternatives must be a dict, got {alternatives!r}.")
+        alternatives = {
+            name: named_tensors(other, f"receiver_tensors_alternatives[{name!r}]")
+            for name, other in alternatives.items()
+        }
+    return named_tensors(tensors, "receiver_tensors"), alternatives
