@@ -1,0 +1,80 @@
+"""The only state that metrics have: one vector of running totals."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.metrics.layout import Layout, Packed
+
+_GraphKeys = tf.compat.v1.GraphKeys
+
+
+class Accumulator:
+    """Adds up packed sums in float64. Under `tf.distribute` each replica keeps its own part.
+
+    Args:
+        layout: The vector's size and meaning.
+        compensated: Keeps float32 totals and their rounding errors instead, for devices that have
+            no float64. Defaults to true under a `TPUStrategy`.
+    """
+
+    def __init__(self, layout: Layout, compensated: bool | None = None) -> None:
+        if compensated is None:
+            compensated = "TPUStrategy" in type(tf.distribute.get_strategy()).__name__
+        self.layout, self._compensated = layout, compensated
+        self.updates: list[tf.Operation] = []
+        shape, dtype = (
+            ([2, layout.size], tf.float32) if compensated else ([layout.size], tf.float64)
+        )
+        with tf.init_scope():
+            self.variable = tf.compat.v1.Variable(
+                lambda: tf.zeros(shape, dtype),
+                trainable=False,
+                collections=[_GraphKeys.LOCAL_VARIABLES, _GraphKeys.METRIC_VARIABLES],
+                name="metric_sums",
+                use_resource=True,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.SUM,
+            )
+
+    def add(self, sums: Packed | None) -> None:
+        """Adds one batch, or nothing. In a v1 graph the op that does so joins `updates`."""
+        if sums is None:
+            update = tf.no_op()
+        elif self._compensated:
+            update = self._add_compensated(sums)
+        else:
+            update = tf.raw_ops.ResourceScatterNdAdd(
+                ref=self.variable.handle,
+                indices=tf.expand_dims(sums.cells, 1),
+                updates=tf.cast(sums.values, tf.float64),
+                use_locking=True,
+            )
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            self.updates.append(update)
+
+    def _add_compensated(self, sums: Packed) -> Any:
+        total, error = tf.unstack(self.variable.read_value())
+        addend = tf.math.unsorted_segment_sum(sums.values, sums.cells, self.layout.size) - error
+        new_total = total + addend
+        return self.variable.assign(tf.stack([new_total, (new_total - total) - addend]))
+
+    def state(self) -> tf.Tensor:
+        """The totals of all replicas, `[layout.size]`."""
+        context = tf.distribute.get_replica_context()
+        if tf.distribute.has_strategy() and context is not None:
+            state = context.all_reduce("sum", self.variable.read_value())
+        else:
+            state = self.variable.read_value()
+        if not self._compensated:
+            return state
+        total, error = tf.unstack(state if compat.in_xla() else tf.cast(state, tf.float64))
+        return total - error
+
+    def results(self) -> Mapping[str, tf.Tensor]:
+        return self.layout.results(self.state())
+
+    def reset(self) -> Any:
+        return self.variable.assign(tf.zeros(self.variable.shape, self.variable.dtype))

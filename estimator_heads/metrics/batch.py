@@ -1,0 +1,111 @@
+"""What a metric is given: one checked batch, and the kind of task that it belongs to."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+_T = TypeVar("_T")
+
+
+class Kind(enum.Enum):
+    """What a head's logits stand for."""
+
+    BINARY = "binary"
+    MULTI_CLASS = "multi-class"
+    MULTI_LABEL = "multi-label"
+    MULTI_TASK = "multi-task"
+    REGRESSION = "regression"
+    QUANTILE = "quantile"
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What a head predicts.
+
+    Attributes:
+        kind: Decides the shapes of labels and losses, and which metrics fit.
+        columns: The width of the predictions: classes, tasks, outputs or quantiles. 1 if binary.
+        names: A name for each class or task, where it has one.
+    """
+
+    kind: Kind
+    columns: int
+    names: tuple[str, ...] | None = None
+
+    @property
+    def classes(self) -> int:
+        return 2 if self.kind is Kind.BINARY else self.columns
+
+    @property
+    def label_width(self) -> int:
+        return 1 if self.kind in (Kind.MULTI_CLASS, Kind.QUANTILE) else self.columns
+
+    @property
+    def loss_width(self) -> int:
+        """Losses, and so weights, come one a row or one a column."""
+        return self.columns if self.kind in (Kind.REGRESSION, Kind.MULTI_TASK) else 1
+
+    def name_of(self, index: int) -> str:
+        return self.names[index] if self.names else f"class{index}"
+
+
+@dataclasses.dataclass
+class Batch:
+    """Rows of finite float32 numbers. A row of weight 0 holds zeros.
+
+    Attributes:
+        task: What the head predicts.
+        labels: `[rows, task.label_width]`. Multi-class labels are int64 ids `[rows, 1]` or
+            probabilities `[rows, classes]`.
+        logits: `[rows, logits_dimension]`.
+        weights: `[rows, task.loss_width]`.
+        weighted_losses: Like `weights`, each already multiplied by its loss weight.
+        loss_weights: `weights` times the class weights, if there are any.
+        activation: Turns logits into `predictions`.
+    """
+
+    task: Task
+    labels: tf.Tensor
+    logits: tf.Tensor
+    weights: tf.Tensor
+    weighted_losses: tf.Tensor
+    loss_weights: tf.Tensor
+    activation: Callable[[tf.Tensor], tf.Tensor]
+    _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def predictions(self) -> tf.Tensor:
+        """Probabilities or predicted values, `[rows, task.columns]`."""
+        return self.activation(self.logits)
+
+    @functools.cached_property
+    def weight(self) -> tf.Tensor:
+        """The sum of `weights`."""
+        return tf.reduce_sum(self.weights)
+
+    @functools.cached_property
+    def loss(self) -> tf.Tensor:
+        """The sum of `weighted_losses`."""
+        return tf.reduce_sum(self.weighted_losses)
+
+    @functools.cached_property
+    def loss_weight(self) -> tf.Tensor:
+        """The sum of `loss_weights`."""
+        same = self.loss_weights is self.weights
+        # A tensor of its own either way: sums are told apart by identity.
+        return tf.identity(self.weight) if same else tf.reduce_sum(self.loss_weights)
+
+    def total(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+        """The weighted sum of `[rows, width]` values; with `axis=0`, of each column."""
+        return tf.reduce_sum(self.weights * tf.cast(values, tf.float32), axis)
+
+    def shared(self, compute: Callable[..., _T], *arguments: Hashable) -> _T:
+        """`compute(self, *arguments)`, computed and stored once for all the metrics that ask."""
+        key = (compute, *arguments)
+        if key not in self._shared:
+            self._shared[key] = compute(self, *arguments)
+        return self._shared[key]  # type: ignore[no-any-return]

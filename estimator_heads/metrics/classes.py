@@ -1,0 +1,204 @@
+"""Metrics of the predicted class or set of classes. Soft labels count fractionally."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from estimator_heads.metrics import base
+from estimator_heads.metrics.base import Counts, Metric, Result, Sums, Totals, ratio
+from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.means import WeightedMean
+
+_MOST_CLASSES = 2048  # A confusion matrix of 32 MB, or as many keys as anyone can read.
+
+
+def predicted_class(batch: Batch) -> tf.Tensor:
+    """int64 `[rows, 1]`."""
+    if batch.task.kind is Kind.BINARY:
+        return tf.cast(batch.logits > 0, tf.int64)
+    return tf.expand_dims(tf.argmax(_class_scores(batch), 1), 1)
+
+
+def correctness(batch: Batch) -> tf.Tensor:
+    """How much of each row's label is on its predicted class, `[rows, 1]`."""
+    return _label_share(batch, batch.shared(predicted_class))
+
+
+def _class_scores(batch: Batch) -> tf.Tensor:
+    has_a_logit_each = batch.logits.shape[1] == batch.task.classes
+    return batch.logits if has_a_logit_each else batch.predictions
+
+
+def _label_shares(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    """Class ids, and the share of each row's label that they hold; both broadcast to rows."""
+    if batch.labels.dtype.is_integer:
+        return batch.labels, tf.ones_like(batch.labels, tf.float32)
+    shares = batch.labels
+    if batch.task.kind is Kind.BINARY:
+        shares = tf.concat([1 - shares, shares], 1)
+    ids = tf.range(batch.task.classes, dtype=tf.int64)
+    return tf.broadcast_to(ids, tf.shape(shares)), shares
+
+
+def _label_share(batch: Batch, ids: tf.Tensor) -> tf.Tensor:
+    if batch.labels.dtype.is_integer:
+        return tf.cast(tf.equal(ids, batch.labels), tf.float32)
+    return tf.gather(batch.shared(_label_shares)[1], ids, batch_dims=1)
+
+
+def _class_tallies(batch: Batch) -> Sums:
+    """For each class, the weight that is predicted, actual, and both."""
+    if batch.task.kind in (Kind.MULTI_LABEL, Kind.MULTI_TASK):
+        yes = tf.cast(batch.logits > 0, tf.float32)
+        columns = {"predicted": yes, "actual": batch.labels, "hit": yes * batch.labels}
+        return {key: batch.total(values, axis=0) for key, values in columns.items()}
+    predicted, shape = batch.shared(predicted_class), (batch.task.classes,)
+    ids, shares = batch.shared(_label_shares)
+    return {
+        "predicted": Counts(predicted, batch.weights, shape),
+        "actual": Counts(ids, batch.weights * shares, shape),
+        "hit": Counts(predicted, batch.weights * batch.shared(correctness), shape),
+    }
+
+
+class Accuracy(WeightedMean):
+    name = "accuracy"
+
+    def sums(self, batch: Batch) -> Sums:
+        return {"total": batch.total(batch.shared(correctness)), "weight": batch.weight}
+
+
+@dataclasses.dataclass(frozen=True)
+class TopKAccuracy(WeightedMean):
+    """How often the label is among the `k` likeliest classes, keyed `top_<k>_accuracy`.
+
+    Ties go to the higher class id, as in scikit-learn.
+
+    Example:
+        `MultiClassHead(1000, extra_metrics=[TopKAccuracy(5)])`
+    """
+
+    k: int
+    kinds = (Kind.MULTI_CLASS,)
+
+    def __post_init__(self) -> None:
+        base.check_count(self, "k", self.k)
+
+    @property
+    def name(self) -> str:
+        return f"top_{self.k}_accuracy"
+
+    def objection(self, task: Task) -> str | None:
+        too_large = self.k > task.classes and f"needs k <= {task.classes} classes, got {self.k}"
+        return super().objection(task) or too_large or None
+
+    def sums(self, batch: Batch) -> Sums:
+        from_the_end = tf.math.top_k(tf.reverse(_class_scores(batch), [1]), self.k).indices
+        ids = batch.task.classes - 1 - tf.cast(from_the_end, tf.int64)
+        return {"total": batch.total(_label_share(batch, ids)), "weight": batch.weight}
+
+
+class _Tallied(Metric):
+    kinds = (Kind.BINARY, Kind.MULTI_CLASS, Kind.MULTI_LABEL, Kind.MULTI_TASK)
+
+    def sums(self, batch: Batch) -> Sums:
+        return batch.shared(_class_tallies)
+
+
+@dataclasses.dataclass(frozen=True)
+class F1(_Tallied):
+    """scikit-learn's `f1_score`, keyed `f1/<average>`.
+
+    Args:
+        average: `macro`, `micro`, `weighted`, or `binary` for a binary head's positive class.
+
+    Example:
+        `MultiClassHead(10, extra_metrics=[F1("macro")])`
+    """
+
+    average: str = "macro"
+
+    def __post_init__(self) -> None:
+        base.check_choice(self, "average", self.average, ("macro", "micro", "weighted", "binary"))
+
+    @property
+    def name(self) -> str:
+        return f"f1/{self.average}"
+
+    def objection(self, task: Task) -> str | None:
+        if self.average == "binary" and task.kind is not Kind.BINARY:
+            return f"is for binary heads, not {task.kind.value}"
+        return super().objection(task)
+
+    def result(self, sums: Totals) -> Result:
+        doubled_hits, mentions = 2 * sums["hit"], sums["predicted"] + sums["actual"]
+        if self.average == "micro":
+            return ratio(tf.reduce_sum(doubled_hits), tf.reduce_sum(mentions))
+        scores = ratio(doubled_hits, mentions)
+        if self.average == "binary":
+            return scores[1]
+        if self.average == "weighted":
+            shares = sums["actual"]
+        elif sums.task.kind in (Kind.BINARY, Kind.MULTI_CLASS):
+            shares = tf.sign(mentions)  # A class that never came up is left out.
+        else:
+            shares = tf.ones_like(scores)
+        return ratio(tf.reduce_sum(scores * shares), tf.reduce_sum(shares))
+
+
+class PerClassPrecision(_Tallied):
+    """The precision of each class, keyed `precision/<word>` or `precision/class<id>`.
+
+    Example:
+        `MultiLabelHead(20, extra_metrics=[PerClassPrecision()])`
+    """
+
+    name = "precision"
+    _denominator = "predicted"
+
+    def objection(self, task: Task) -> str | None:
+        return super().objection(task) or base.too_many_classes(task, _MOST_CLASSES)
+
+    def result(self, sums: Totals) -> Result:
+        return base.by_name(self.name, ratio(sums["hit"], sums[self._denominator]), sums.task)
+
+
+class PerClassRecall(PerClassPrecision):
+    """The recall of each class, keyed `recall/<word>` or `recall/class<id>`."""
+
+    name = "recall"
+    _denominator = "actual"
+
+
+class ConfusionMatrix(Metric):
+    """Weights `[classes, classes]`, a row for each true class, keyed `confusion_matrix`.
+
+    Example:
+        `MultiClassHead(10, extra_metrics=[ConfusionMatrix()])`
+    """
+
+    name = "confusion_matrix"
+    kinds = (Kind.BINARY, Kind.MULTI_CLASS)
+
+    def objection(self, task: Task) -> str | None:
+        return super().objection(task) or base.too_many_classes(task, _MOST_CLASSES)
+
+    def sums(self, batch: Batch) -> Sums:
+        ids, shares = batch.shared(_label_shares)
+        classes = batch.task.classes
+        cells = ids * classes + batch.shared(predicted_class)
+        return {"matrix": Counts(cells, batch.weights * shares, (classes, classes))}
+
+    def result(self, sums: Totals) -> Result:
+        return sums["matrix"]
+
+
+class RankError(WeightedMean):
+    """The mean distance between the predicted and the true class, for ordered classes."""
+
+    name = "mae"
+
+    def sums(self, batch: Batch) -> Sums:
+        ids, shares = batch.shared(_label_shares)
+        distances = tf.abs(tf.cast(ids - batch.shared(predicted_class), tf.float32))
+        return {"total": batch.total(shares * distances), "weight": batch.weight}

@@ -1,0 +1,68 @@
+"""Weighted means that most heads report."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
+from estimator_heads.metrics.batch import Batch
+
+
+class WeightedMean(Metric):
+    """A metric whose sums are a `total` and a `weight`."""
+
+    def result(self, sums: Totals) -> Result:
+        return ratio(sums["total"], sums["weight"])
+
+
+class AverageLoss(WeightedMean):
+    """The weighted mean of the unreduced loss, without regularization."""
+
+    name = "average_loss"
+
+    def sums(self, batch: Batch) -> Sums:
+        return {"total": batch.loss, "weight": batch.loss_weight}
+
+
+class PredictionMean(WeightedMean):
+    name = "prediction/mean"
+
+    def sums(self, batch: Batch) -> Sums:
+        return {"total": batch.total(batch.predictions), "weight": batch.weight}
+
+
+class LabelMean(WeightedMean):
+    name = "label/mean"
+
+    def sums(self, batch: Batch) -> Sums:
+        return {"total": batch.shared(label_total), "weight": batch.weight}
+
+
+class AccuracyBaseline(LabelMean):
+    """The accuracy of always answering with the commoner of two classes."""
+
+    name = "accuracy_baseline"
+
+    def result(self, sums: Totals) -> Result:
+        positive_share = ratio(sums["total"], sums["weight"])
+        return tf.maximum(positive_share, 1 - positive_share)
+
+
+@dataclasses.dataclass(frozen=True)
+class ProbabilityMeans(Metric):
+    """The mean predicted probability of chosen classes."""
+
+    classes: tuple[int, ...]
+    name = "probability_mean"
+
+    def sums(self, batch: Batch) -> Sums:
+        chosen = tf.gather(batch.predictions, self.classes, axis=1)
+        return {"totals": batch.total(chosen, axis=0), "weight": batch.weight}
+
+    def result(self, sums: Totals) -> Result:
+        keys = [f"{self.name}/{sums.task.name_of(index)}" for index in self.classes]
+        return dict(zip(keys, tf.unstack(ratio(sums["totals"], sums["weight"])), strict=True))
+
+
+def label_total(batch: Batch) -> tf.Tensor:
+    return batch.total(batch.labels)

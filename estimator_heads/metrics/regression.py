@@ -1,0 +1,106 @@
+"""Errors of predicted values."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
+from estimator_heads.metrics.batch import Batch, Kind
+from estimator_heads.metrics.means import WeightedMean
+
+
+class MAE(WeightedMean):
+    """The mean absolute error over all outputs, keyed `mae`.
+
+    Example:
+        `RegressionHead(extra_metrics=[MAE(), RMSE(), R2()])`
+    """
+
+    name = "mae"
+    kinds = (Kind.REGRESSION,)
+
+    def sums(self, batch: Batch) -> Sums:
+        errors = tf.abs(batch.predictions - batch.labels)
+        return {"total": batch.total(errors), "weight": batch.weight}
+
+
+class RMSE(Metric):
+    """The root of the mean squared error over all outputs, keyed `rmse`."""
+
+    name = "rmse"
+    kinds = (Kind.REGRESSION,)
+
+    def sums(self, batch: Batch) -> Sums:
+        return {"errors": batch.shared(_squared_errors), "weight": batch.weight}
+
+    def result(self, sums: Totals) -> Result:
+        return tf.sqrt(ratio(tf.reduce_sum(sums["errors"]), sums["weight"]))
+
+
+class R2(Metric):
+    """The coefficient of determination, averaged over the outputs, keyed `r2`.
+
+    NaN if the labels do not vary.
+    """
+
+    name = "r2"
+    kinds = (Kind.REGRESSION,)
+
+    def sums(self, batch: Batch) -> Sums:
+        # The variance is a small difference of huge sums, which float32 would round away. So
+        # labels are taken from a centre, and the centre's terms are sent as exact products.
+        weight = tf.reduce_sum(batch.weights, 0)
+        centre = ratio(batch.total(batch.labels, axis=0), weight)
+        offsets = batch.labels - centre
+        offset = batch.total(offsets, axis=0)
+        centre_pieces = _pieces(centre)
+        weighted_centre = _pieces(weight)[:, None] * centre_pieces
+        return {
+            "errors": batch.shared(_squared_errors),
+            "weight": weight,
+            "offset": offset,
+            "centre": weighted_centre,
+            "offset_squared": batch.total(tf.square(offsets), axis=0),
+            "cross": 2 * centre * offset,
+            "centre_squared": weighted_centre[:, :, None] * centre_pieces,
+        }
+
+    def result(self, sums: Totals) -> Result:
+        total = tf.reduce_sum(sums["centre"], [0, 1]) + sums["offset"]
+        squares = tf.reduce_sum(sums["centre_squared"], [0, 1, 2])
+        spread = squares - ratio(total * total, sums["weight"])
+        spread += sums["cross"] + sums["offset_squared"]
+        varies = spread > squares * 2e-14  # Less is rounding: float32 labels are not that fine.
+        scores = tf.where(varies, 1 - sums["errors"] / spread, float("nan") * spread)
+        return tf.reduce_mean(scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coverage(Metric):
+    """The share of labels at or below each predicted quantile, keyed `coverage/<quantile>`."""
+
+    quantiles: tuple[float, ...]
+    name = "coverage"
+
+    def sums(self, batch: Batch) -> Sums:
+        covered = batch.total(batch.labels <= batch.predictions, axis=0)
+        return {"covered": covered, "weight": batch.weight}
+
+    def result(self, sums: Totals) -> Result:
+        keys = [f"{self.name}/{quantile:g}" for quantile in self.quantiles]
+        return dict(zip(keys, tf.unstack(ratio(sums["covered"], sums["weight"])), strict=True))
+
+
+def _squared_errors(batch: Batch) -> tf.Tensor:
+    return batch.total(tf.math.squared_difference(batch.predictions, batch.labels), axis=0)
+
+
+def _pieces(values: tf.Tensor) -> tf.Tensor:
+    """Three addends of 8 significant bits, so that float32 multiplies any three exactly."""
+
+    def leading(part: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(part, tf.int32), -(2**16)), tf.float32)
+
+    high = leading(values)
+    middle = leading(values - high)
+    return tf.stack([high, middle, values - high - middle])

@@ -1,0 +1,104 @@
+"""Presents each result of an accumulator as a Keras metric, as `tf.estimator`'s heads do."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_heads.metrics.accumulator import Accumulator
+
+
+class _Reader:
+    """Computes the results that share an accumulator once, however many of them are read."""
+
+    def __init__(self, accumulator: Accumulator) -> None:
+        self.accumulator = accumulator
+        self._results: Mapping[str, tf.Tensor] = {}
+        self._state: Any = None  # What `_results` came from, when eager.
+        self._graph: Any = None  # Or where, and after how many ops.
+        self._op_count = 0
+        self._held: dict[str, tf.Tensor] = {}
+
+    def result(self, key: str) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            return self._symbolic_results()[key]
+        state = self.accumulator.state()
+        bits = state.numpy().view(np.int64)
+        if bits.any():
+            self._held = {}
+        if not np.array_equal(bits, self._state):
+            self._results, self._state = self.accumulator.layout.results(state), bits
+            self._graph = None
+        return self._held.get(key, self._results[key])
+
+    def _symbolic_results(self) -> Mapping[str, tf.Tensor]:
+        graph = tf.compat.v1.get_default_graph()
+        since = graph.get_operations()[self._op_count :] if graph is self._graph else None
+        if since is None or any(op.op_def.is_stateful for op in since):
+            self._results, self._state, self._graph = self._merged_results(), None, graph
+        self._op_count = len(graph.get_operations())
+        return self._results
+
+    def _merged_results(self) -> Any:
+        context = tf.distribute.get_replica_context()
+        if context is None or tf.inside_function():
+            return self.accumulator.results()
+        # An Estimator wants the same tensors from every replica.
+        return context.merge_call(lambda _: self.accumulator.results())
+
+    def reset(self, key: str) -> Any:
+        if not tf.executing_eagerly():
+            return self.accumulator.reset()
+        # A loop that reads and resets one metric at a time must not find the others at zero.
+        if self.accumulator.state().numpy().any():
+            self.result(key)
+            self._held = dict(self._results)
+            self.accumulator.reset()
+        self._held.pop(key, None)
+        return None
+
+
+class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
+    """One value of `head.metrics()`, fed by `head.update_metrics`.
+
+    A head's metrics share their sums, so they start over together: after one is reset, the others
+    keep their last result until the next update.
+    """
+
+    def __init__(self, reader: _Reader, key: str) -> None:
+        super().__init__(name=re.sub(r"[^A-Za-z0-9_]", "_", key).lstrip("_") or "metric")
+        self._reader, self._key = reader, key
+
+    @property
+    def accumulator(self) -> Accumulator:
+        return self._reader.accumulator
+
+    @property
+    def updates(self) -> list[tf.Operation]:
+        return self.accumulator.updates
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.accumulator.variable]
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"Update {self._key!r} with head.update_metrics(metrics, ...).")
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def result(self) -> tf.Tensor:
+        return self._reader.result(self._key)
+
+    def reset_state(self) -> Any:
+        return self._reader.reset(self._key)
+
+    def reset_states(self) -> Any:
+        return self.reset_state()
+
+
+def running_metrics(accumulator: Accumulator, suffix: str = "") -> dict[str, RunningMetric]:
+    """A metric for each of the accumulator's results, keyed `key + suffix`."""
+    reader = _Reader(accumulator)
+    return {key + suffix: RunningMetric(reader, key) for key in accumulator.layout.keys}

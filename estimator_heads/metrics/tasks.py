@@ -1,0 +1,29 @@
+"""Weighted means for each task of a multi-task head."""
+
+import tensorflow as tf
+
+from estimator_heads.metrics import base
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals
+from estimator_heads.metrics.batch import Batch
+
+
+class TaskMeans(Metric):
+    """`accuracy/<task>` and `average_loss/<task>`, NaN without labels, and the mean `accuracy`."""
+
+    name = "accuracy"
+
+    def sums(self, batch: Batch) -> Sums:
+        correct = tf.where(batch.logits > 0, batch.labels, 1 - batch.labels)
+        return {
+            "correct": batch.total(correct, axis=0),
+            "loss": tf.reduce_sum(batch.weighted_losses, 0),
+            "weight": tf.reduce_sum(batch.weights, 0),
+        }
+
+    def result(self, sums: Totals) -> Result:
+        accuracies = sums["correct"] / sums["weight"]
+        return {
+            self.name: base.mean_where_defined(accuracies),
+            **base.by_name(self.name, accuracies, sums.task),
+            **base.by_name("average_loss", sums["loss"] / sums["weight"], sums.task),
+        }
