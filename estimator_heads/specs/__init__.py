@@ -1,0 +1,1 @@
+"""What a `model_fn` returns, and the train op and metric ops inside it."""

@@ -1,0 +1,112 @@
+"""`TPUEstimatorSpec`, and what becomes of one where there is no TPU."""
+
+import collections
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.export.outputs import ExportOutput
+from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
+from estimator_heads.specs.modes import check_mode
+
+HostCall = tuple[Callable[..., Any], Mapping[str, tf.Tensor] | Sequence[tf.Tensor]]
+
+_Fields = collections.namedtuple(
+    "_Fields",
+    "mode predictions loss train_op eval_metrics export_outputs scaffold_fn host_call "
+    "training_hooks evaluation_hooks prediction_hooks",
+)
+_Spec = compat.estimator_class("tpu.TPUEstimatorSpec", _Fields)
+
+
+class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
+    """The ops that a `model_fn` hands to a `TPUEstimator`.
+
+    `eval_metrics` and `host_call` are each `(fn, tensors)`. The tensors, a list or a dict, have
+    rank 1 or more; those of all shards are joined along axis 0 and passed to `fn` on the host.
+
+    Example:
+        `TPUEstimatorSpec(mode, loss=loss, eval_metrics=(metric_fn, [labels, logits]))`
+    """
+
+    def __new__(
+        cls,
+        mode: str,
+        predictions: Any = None,
+        loss: Any = None,
+        train_op: Any = None,
+        eval_metrics: HostCall | None = None,
+        export_outputs: Mapping[str, ExportOutput] | None = None,
+        scaffold_fn: Callable[[], tf.compat.v1.train.Scaffold] | None = None,
+        host_call: HostCall | None = None,
+        training_hooks: Hooks = None,
+        evaluation_hooks: Hooks = None,
+        prediction_hooks: Hooks = None,
+    ) -> "TPUEstimatorSpec":
+        check_mode("TPUEstimatorSpec", mode)
+        _check_host_call("eval_metrics", eval_metrics)
+        _check_host_call("host_call", host_call)
+        ops = (predictions, loss, train_op, eval_metrics, export_outputs, scaffold_fn, host_call)
+        hooks = map(read_hooks, (training_hooks, evaluation_hooks, prediction_hooks))
+        return tuple.__new__(cls, (mode, *ops, *hooks))
+
+    def as_estimator_spec(self) -> EstimatorSpec:
+        """The same model for a CPU or GPU, with the host's functions called in place."""
+        host = () if self.host_call is None else (_HostCallHook(_call(self.host_call)),)
+        return EstimatorSpec(
+            self.mode,
+            self.predictions,
+            self.loss,
+            self.train_op,
+            None if self.eval_metrics is None else _call(self.eval_metrics),
+            self.export_outputs,
+            scaffold=self.scaffold_fn() if self.scaffold_fn else None,
+            training_hooks=(*self.training_hooks, *host),
+            evaluation_hooks=(*self.evaluation_hooks, *host),
+            prediction_hooks=(*self.prediction_hooks, *host),
+        )
+
+
+class _HostCallHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+    """Runs a host call with every step, and opens and flushes the summary writers it made."""
+
+    def __init__(self, fetches: Any) -> None:
+        self._fetches = [] if fetches is None else fetches
+
+    def begin(self) -> None:
+        ops = tf.compat.v1.get_default_graph().get_operations()
+        self._open = [op for op in ops if op.type == "CreateSummaryFileWriter"]
+        self._flush = [tf.raw_ops.FlushSummaryWriter(writer=op.inputs[0]) for op in self._open]
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._open)
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.compat.v1.train.SessionRunArgs(self._fetches)
+
+    def end(self, session: Any) -> None:
+        session.run(self._flush)
+
+
+def _call(host_call: HostCall) -> Any:
+    function, tensors = host_call
+    return function(**tensors) if isinstance(tensors, Mapping) else function(*tensors)
+
+
+def _check_host_call(name: str, host_call: Any) -> None:
+    if host_call is None:
+        return
+    if not isinstance(host_call, tuple | list) or len(host_call) != 2:
+        raise ValueError(f"TPUEstimatorSpec: {name} must be (fn, tensors), got {host_call!r}.")
+    function, tensors = host_call
+    if not callable(function):
+        raise TypeError(f"TPUEstimatorSpec: {name}[0] must be a function, got {function!r}.")
+    if not isinstance(tensors, Mapping | tuple | list):
+        raise ValueError(f"TPUEstimatorSpec: {name}[1] must be a list or dict, got {tensors!r}.")
+    try:
+        _call((inspect.signature(function).bind, tensors))
+    except TypeError as error:
+        raise ValueError(f"TPUEstimatorSpec: {name}[0] cannot take its tensors: {error}") from None
