@@ -1,0 +1,45 @@
+"""Estimator heads and multi-tower replication for TensorFlow 2.15 and later."""
+
+from estimator_heads import export, metrics
+from estimator_heads.heads.base import Head
+from estimator_heads.heads.binary_class import BinaryClassHead
+from estimator_heads.heads.logistic import LogisticRegressionHead
+from estimator_heads.heads.multi_class import MultiClassHead
+from estimator_heads.heads.multi_head import MultiHead
+from estimator_heads.heads.multi_label import MultiLabelHead
+from estimator_heads.heads.multi_task_binary import MultiTaskBinaryHead
+from estimator_heads.heads.ordinal import OrdinalHead
+from estimator_heads.heads.penalties import l1_l2_penalty
+from estimator_heads.heads.poisson import PoissonRegressionHead
+from estimator_heads.heads.quantile import QuantileRegressionHead
+from estimator_heads.heads.regression import RegressionHead
+from estimator_heads.heads.sequential import SequentialHeadWrapper
+from estimator_heads.heads.single import SingleHead
+from estimator_heads.heads.tweedie import TweedieRegressionHead
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.modes import ModeKeys, Reduction
+from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+
+__all__ = [
+    "BinaryClassHead",
+    "EstimatorSpec",
+    "Head",
+    "LogisticRegressionHead",
+    "ModeKeys",
+    "MultiClassHead",
+    "MultiHead",
+    "MultiLabelHead",
+    "MultiTaskBinaryHead",
+    "OrdinalHead",
+    "PoissonRegressionHead",
+    "QuantileRegressionHead",
+    "Reduction",
+    "RegressionHead",
+    "SequentialHeadWrapper",
+    "SingleHead",
+    "TPUEstimatorSpec",
+    "TweedieRegressionHead",
+    "export",
+    "l1_l2_penalty",
+    "metrics",
+]

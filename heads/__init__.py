@@ -1,0 +1,1 @@
+"""The `Head` base classes, and one file for each head."""

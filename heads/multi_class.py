@@ -1,0 +1,120 @@
+"""One class out of many, from a logit for each."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.heads import arguments, tensors
+from estimator_heads.heads.base import Predictions
+from estimator_heads.heads.checks import Checks
+from estimator_heads.heads.classifier import Classifier
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Kind
+from estimator_heads.metrics.classes import Accuracy
+from estimator_heads.specs.modes import Reduction
+
+
+class MultiClassHead(Classifier):
+    """Classifies into one of `n_classes`, with softmax cross entropy.
+
+    Logits are `[batch, ..., n_classes]`. Labels are ids or words, `[batch, ...]` or
+    `[batch, ..., 1]`, or else one-hot or soft rows shaped like the logits.
+
+    Args:
+        label_vocabulary: The name of each class.
+        top_k: Predicts and exports only this many classes a row, as `top_k_class_ids`,
+            `top_k_classes` and `top_k_probabilities`, and nothing as wide as the logits.
+        **options: `label_smoothing` (towards the uniform distribution), `class_weights` (one a
+            class), and those of `SingleHead`, which also describes the other arguments.
+
+    Example:
+        `MultiClassHead(3, label_vocabulary=["cat", "dog", "fox"], label_smoothing=0.1)`
+    """
+
+    def __init__(
+        self,
+        n_classes: int,
+        weight_column: Any = None,
+        label_vocabulary: Any = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: Any = None,
+        name: str | None = None,
+        *,
+        top_k: int | None = None,
+        **options: Any,
+    ) -> None:
+        options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
+        super().__init__(Kind.MULTI_CLASS, n_classes, label_vocabulary, name, **options)
+        self._top_k = arguments.top_k(self._owner, top_k, n_classes)
+
+    activation = staticmethod(tf.nn.softmax)
+
+    def read_numbers(
+        self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor:
+        classes = self.task.classes
+        if self._are_distributions(labels, logits):
+            rows = tensors.aligned("labels", tf.cast(labels, tf.float32), logits, [classes], checks)
+            rows = tensors.zeroed(rows, masked)
+            totals = tf.reduce_sum(rows, 1, keepdims=True)
+            checks.require(rows >= 0, rows, "one-hot or soft labels must not be negative")
+            adds_up = tf.abs(totals - 1) < 0.01  # Wide enough for bfloat16.
+            checks.require(adds_up, totals, "a row of one-hot or soft labels must sum to 1", masked)
+            return rows
+        ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
+        return tensors.class_ids(ids, classes, checks)
+
+    def _are_distributions(self, labels: tf.Tensor, logits: tf.Tensor) -> bool:
+        if labels.shape.rank is None or logits.shape.rank is None:
+            width = None if labels.shape.rank is None else labels.shape[-1:].num_elements()
+            return bool(labels.dtype.is_floating and width in (None, self.task.classes))
+        if labels.shape.rank != logits.shape.rank:
+            return False
+        width = labels.shape[-1]
+        return bool(labels.dtype.is_floating if width is None else width == self.task.classes)
+
+    def training_labels(self, labels: tf.Tensor) -> tf.Tensor:
+        if not self._smoothing:
+            return labels
+        rows = tf.one_hot(labels[:, 0], self.task.classes) if labels.dtype.is_integer else labels
+        return rows * (1 - self._smoothing) + self._smoothing / self.task.classes
+
+    def class_weights(self, labels: tf.Tensor) -> tf.Tensor | None:
+        if not self._class_weights:
+            return None
+        if labels.dtype.is_integer:
+            return tf.gather(self._class_weights, labels)
+        return tf.reduce_sum(labels * self._class_weights, 1, keepdims=True)
+
+    def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        if labels.dtype.is_integer:
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits)[:, None]
+        # A class ruled out by a logit of -inf costs nothing while its label is 0.
+        terms = tf.math.multiply_no_nan(tf.nn.log_softmax(logits), labels)
+        return -tf.reduce_sum(terms, 1, keepdims=True)
+
+    def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        if self._top_k is None:
+            probabilities = tf.nn.softmax(logits)
+            return {
+                "logits": logits,
+                "probabilities": probabilities,
+                **self.class_predictions(logits),
+            }
+        best, ids = tf.math.top_k(logits, self._top_k)
+        ids, highest = tf.cast(ids, tf.int64), best[..., :1]
+        total = tf.reduce_sum(tf.exp(logits - highest), -1, keepdims=True)
+        return {
+            "class_ids": ids[..., :1],
+            "top_k_class_ids": ids,
+            "top_k_probabilities": tf.exp(best - highest) / total,
+        }
+
+    def string_predictions(self, numeric: Predictions) -> Predictions:
+        if self._top_k is None:
+            return super().string_predictions(numeric)
+        names = self.vocabulary.names(numeric["top_k_class_ids"])
+        return {"classes": names[..., :1], "top_k_classes": names}
+
+    def own_metrics(self) -> list[Metric]:
+        return [Accuracy()]

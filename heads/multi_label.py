@@ -1,0 +1,125 @@
+"""Any number of classes a row, from a logit for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.heads import arguments, checks, label_sets, sigmoid, tensors
+from estimator_heads.heads.base import Predictions
+from estimator_heads.heads.checks import Checks
+from estimator_heads.heads.classifier import Classifier
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Kind
+from estimator_heads.metrics.histogram import MOST_COLUMNS
+from estimator_heads.metrics.means import ProbabilityMeans
+from estimator_heads.metrics.ranking import auc_metrics
+from estimator_heads.metrics.thresholds import Decisions
+from estimator_heads.specs.modes import Reduction
+
+
+class MultiLabelHead(Classifier):
+    """Tags a row with any of `n_classes`, with sigmoid cross entropy averaged over the classes.
+
+    Logits are `[batch, ..., n_classes]`. Labels are multi-hot and shaped like the logits, or each
+    row's ids or words: a sparse or ragged tensor, or strings padded with `""`.
+
+    Args:
+        thresholds: Probabilities above which to report accuracy, precision and recall.
+        label_vocabulary: The name of each class.
+        classes_for_class_based_metrics: Ids or words that get their own AUC and mean probability.
+        prediction_threshold: Also predicts the set of classes above this probability: `predicted`
+            (multi-hot) and `predicted_classes` (names, padded with `""`).
+        top_k: As for `MultiClassHead`.
+        auc_thresholds: As for `BinaryClassHead`.
+        **options: `label_smoothing` (towards one half), `class_weights` (factors of each class's
+            loss), and those of `SingleHead`, which also describes the other arguments.
+
+    Example:
+        `MultiLabelHead(3, label_vocabulary=["news", "sport", "tech"], prediction_threshold=0.5)`
+    """
+
+    def __init__(
+        self,
+        n_classes: int,
+        weight_column: Any = None,
+        thresholds: Sequence[float] | None = None,
+        label_vocabulary: Any = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: Any = None,
+        classes_for_class_based_metrics: Sequence[int | str] | None = None,
+        name: str | None = None,
+        *,
+        prediction_threshold: float | None = None,
+        top_k: int | None = None,
+        auc_thresholds: int | None = None,
+        **options: Any,
+    ) -> None:
+        options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
+        super().__init__(Kind.MULTI_LABEL, n_classes, label_vocabulary, name, **options)
+        owner, argument = self._owner, "classes_for_class_based_metrics"
+        if loss_fn is not None and self._class_weights:
+            raise ValueError(f"{owner}: class_weights cannot reach inside a loss_fn, got both.")
+        self._thresholds = arguments.probabilities(owner, "thresholds", thresholds)
+        given = None if prediction_threshold is None else [prediction_threshold]
+        self._set_threshold = arguments.probabilities(owner, "prediction_threshold", given)
+        self._top_k = arguments.top_k(owner, top_k, n_classes)
+        chosen = arguments.sequence(owner, argument, classes_for_class_based_metrics)
+        ids = dict.fromkeys(self.vocabulary.id_of(owner, argument, entry) for entry in chosen)
+        arguments.count(owner, f"the number of {argument}", len(ids), 0, MOST_COLUMNS)
+        self._pooled = arguments.binning(owner, auc_thresholds)
+        self._by_class = arguments.binning(owner, auc_thresholds, ids)
+
+    valid_labels = staticmethod(sigmoid.valid_labels)
+    activation = staticmethod(tf.sigmoid)
+
+    def encode_labels(self, labels: Any, weights: Any = None) -> tf.Tensor:
+        with checks.as_value_errors(self._owner):
+            return self.dense_labels(labels, [weights])
+
+    def dense_labels(self, labels: Any, weights: Sequence[Any]) -> tf.Tensor:
+        labels = label_sets.as_sets(self._owner, labels)
+        if isinstance(labels, tf.Tensor):
+            return labels
+        given = [tensors.as_floats(self._owner, "weights", w) for w in weights if w is not None]
+        zeros = [tf.reshape(tf.equal(factor, 0.0), [-1]) for factor in given]
+        masked = tf.reduce_any(zeros, 0) if zeros else None
+        return label_sets.multi_hot(labels, self.vocabulary, masked, Checks(self._owner))
+
+    def training_labels(self, labels: tf.Tensor) -> tf.Tensor:
+        return sigmoid.smoothed(labels, self._smoothing)
+
+    def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        losses = sigmoid.cross_entropy(labels, logits)
+        if self._class_weights:
+            losses *= self._class_weights
+        return tf.reduce_mean(losses, 1, keepdims=True)
+
+    def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        if self._top_k is None:
+            scores = tf.sigmoid(logits)
+            predictions = {"logits": logits, "probabilities": scores}
+        else:
+            best, ids = tf.math.top_k(logits, self._top_k)
+            scores = tf.sigmoid(best)
+            predictions = {"top_k_class_ids": tf.cast(ids, tf.int64), "top_k_probabilities": scores}
+        if self._set_threshold:
+            predictions["predicted"] = tf.cast(scores > self._set_threshold[0], tf.int64)
+        return predictions
+
+    def string_predictions(self, numeric: Predictions) -> Predictions:
+        if self._top_k is None:
+            strings = {"classes": self.vocabulary.all_names(numeric["logits"])}
+            names = self.vocabulary.names(tf.range(self.task.classes))
+        else:
+            names = self.vocabulary.names(numeric["top_k_class_ids"])
+            strings = {"top_k_classes": names}
+        if self._set_threshold:
+            strings["predicted_classes"] = tf.where(numeric["predicted"] > 0, names, "")
+        return strings
+
+    def own_metrics(self) -> list[Metric]:
+        metrics = [*auc_metrics(self._pooled), Decisions(self._thresholds)]
+        if self._by_class.columns:
+            metrics += [ProbabilityMeans(self._by_class.columns), *auc_metrics(self._by_class)]
+        return metrics

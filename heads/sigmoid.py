@@ -1,0 +1,15 @@
+"""The arithmetic of yes-or-no labels, which four heads share."""
+
+import tensorflow as tf
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return tf.nn.sigmoid_cross_entropy_with_logits(labels=labels, logits=logits)
+
+
+def valid_labels(labels: tf.Tensor) -> tuple[tf.Tensor, str]:
+    return (labels >= 0) & (labels <= 1), "from 0 to 1"
+
+
+def smoothed(labels: tf.Tensor, smoothing: float) -> tf.Tensor:
+    return labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
