@@ -1,0 +1,46 @@
+"""Publishes an export in one step, so that a server never loads half of one."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+Path = str | bytes | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def publishing(directory: Path) -> Iterator[str]:
+    """An empty folder to write in, which becomes `directory` if the block succeeds.
+
+    Example:
+        `with publishing(next_version("export")) as staging: tf.saved_model.save(model, staging)`
+    """
+    directory = os.fsdecode(directory).rstrip("/")
+    if tf.io.gfile.exists(directory) and tf.io.gfile.listdir(directory):
+        raise FileExistsError(f"An export needs a new or empty directory, got {directory!r}.")
+    # Not a number, which TensorFlow Serving would take for a version.
+    staging = os.path.join(os.path.dirname(directory), f"temp-{uuid.uuid4().hex}")
+    tf.io.gfile.makedirs(staging)
+    try:
+        yield staging
+        tf.io.gfile.rename(staging, directory, overwrite=True)
+    finally:
+        if tf.io.gfile.exists(staging):
+            tf.io.gfile.rmtree(staging)
+
+
+def versions(base: Path) -> list[str]:
+    """The numbered exports in `base`, oldest first."""
+    base = os.fsdecode(base)
+    names = tf.io.gfile.listdir(base) if tf.io.gfile.exists(base) else []
+    numbers = [name.rstrip("/") for name in names if name.rstrip("/").isdecimal()]
+    return [os.path.join(base, number) for number in sorted(numbers, key=int)]
+
+
+def next_version(base: Path) -> str:
+    """A path in `base` named for the time in seconds, or later than its newest export."""
+    newest = max((int(os.path.basename(path)) for path in versions(base)), default=0)
+    return os.path.join(os.fsdecode(base), str(max(int(time.time()), newest + 1)))
