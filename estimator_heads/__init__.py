@@ -1,6 +1,6 @@
 """Estimator heads and multi-tower replication for TensorFlow 2.15 and later."""
 
-from estimator_heads import export, metrics
+from estimator_heads import export, metrics, training
 from estimator_heads.heads.base import Head
 from estimator_heads.heads.binary_class import BinaryClassHead
 from estimator_heads.heads.logistic import LogisticRegressionHead
@@ -16,12 +16,16 @@ from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.heads.sequential import SequentialHeadWrapper
 from estimator_heads.heads.single import SingleHead
 from estimator_heads.heads.tweedie import TweedieRegressionHead
+from estimator_heads.runner.estimator import Estimator, add_metrics
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
 
 __all__ = [
     "BinaryClassHead",
+    "Estimator",
     "EstimatorSpec",
     "Head",
     "LogisticRegressionHead",
@@ -35,11 +39,15 @@ __all__ = [
     "QuantileRegressionHead",
     "Reduction",
     "RegressionHead",
+    "RunConfig",
     "SequentialHeadWrapper",
     "SingleHead",
     "TPUEstimatorSpec",
     "TweedieRegressionHead",
+    "WarmStartSettings",
+    "add_metrics",
     "export",
     "l1_l2_penalty",
     "metrics",
+    "training",
 ]

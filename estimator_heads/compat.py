@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
 import operator
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -59,12 +62,15 @@ def cross_shard_parts(optimizer: Any) -> tuple[Any, Any]:
     return optimizer._opt, optimizer._group_assignment
 
 
+_ANY_GPU = ("DEFAULT", "GPU")  # A default kernel serves every real device.
+
+
 @functools.cache
 def _kernel_constraints(op_type: str, device_type: str) -> list[dict[str, set[int]]]:
     return [
         {rule.name: set(rule.allowed_values.list.type) for rule in kernel.constraint}
         for kernel in kernels.get_registered_kernels_for_op(op_type).kernel
-        if kernel.device_type == device_type
+        if kernel.device_type == device_type or (kernel.device_type, device_type) == _ANY_GPU
     ]
 
 
@@ -143,3 +149,129 @@ def shifted_keras_seeds(shift: int) -> contextlib.AbstractContextManager[None]:
         return seed + tf.constant([shift, 0], seed.dtype)
 
     return _replaced(generator, "next", shifted)
+
+
+KERAS_3 = hasattr(tf.keras, "ops")
+"""Whether `tf.keras` is Keras 3."""
+
+
+class KerasTrainerHooks:
+    """Leads private steps of Keras's `fit` and `evaluate` to two methods of a subclass."""
+
+    build_for: Any
+    get_metrics_result: Any
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        # Keras 3's own averages the replicas' batches, which fails if they are uneven or strings.
+        self.build_for(lambda: data_batch or next(next(iter(iterator))[-1]))
+
+    def _get_metrics_result_or_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        # Keras's own ignores the results unless the last step returned every one of them.
+        return {**logs, **self.get_metrics_result()}
+
+    def _validate_and_get_metrics_result(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return self._get_metrics_result_or_logs(logs)  # The same step in Keras 2.
+
+
+def is_validation(evaluate_arguments: dict[str, Any]) -> bool:
+    """Whether it is `fit` that calls `evaluate` with these keyword arguments."""
+    return "_use_cached_eval_dataset" in evaluate_arguments
+
+
+def monitor_hints(higher_is_better: dict[str, bool]) -> list[Any]:
+    """Metrics that tell Keras 3's callbacks which way to monitor; they ask no other kind."""
+    if not KERAS_3:
+        return []
+    from keras.src.trainers.compile_utils import MetricsList
+
+    hints = [tf.keras.metrics.Metric(name=key) for key in higher_is_better]
+    for hint, higher in zip(hints, higher_is_better.values(), strict=True):
+        hint._direction = "up" if higher else "down"
+    return [MetricsList(hints)]
+
+
+def without_jit(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Hides a model's `jit_compile`, whose setter makes Keras 2 forget its traced steps."""
+    hidden = _replaced(model, "_jit_compile", False)
+    return hidden if model.jit_compile else contextlib.nullcontext()
+
+
+def is_spared_decay(optimizer: Any, variable: Any) -> bool:
+    """Whether `exclude_from_weight_decay` covers a variable; no config or getter says."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if hasattr(inner, "_is_excluded_from_weight_decay"):
+        return bool(inner._is_excluded_from_weight_decay(variable))
+    return hasattr(inner, "_use_weight_decay") and not inner._use_weight_decay(variable)
+
+
+@contextlib.contextmanager
+def tracing_for_export(root: Any) -> Iterator[list[Any]]:
+    """Traces as `tf.saved_model.save` does, where a distributed variable is a plain one.
+
+    Yields a list that ends up holding the lookup tables of `root`, and those made meanwhile.
+    """
+    from tensorflow.python.saved_model import save_context
+    from tensorflow.python.trackable import resource
+
+    tracker, tables = resource.ResourceTracker(), list[Any]()
+    options = tf.saved_model.SaveOptions()
+    with save_context.save_context(options), resource.resource_tracker_scope(tracker):
+        yield tables
+    found = [*tracker.resources, *tf.train.TrackableView(root).descendants()]
+    tables += [table for table in found if isinstance(table, resource.TrackableResource)]
+
+
+@contextlib.contextmanager
+def fresh_keras_names() -> Iterator[None]:
+    """Has Keras 3 name layers from the start, without the rest of what `clear_session` drops."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    with contextlib.ExitStack() as stack:
+        # The global seed generator holds a variable, which belongs to one graph.
+        for name in ("object_name_uids", "global_seed_generator") if state else ():
+            stack.enter_context(_replaced(state.GLOBAL_STATE_TRACKER, name, None))  # type: ignore[union-attr]
+        yield
+
+
+@contextlib.contextmanager
+def rerouted_keras_optimizers(apply: Callable[[Any, Any], tf.Operation]) -> Iterator[None]:
+    """Sends a Keras optimizer's update to `apply(optimizer, pairs)` where it would not run."""
+
+    def rerouted(method: Any) -> Any:
+        def update(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if tf.executing_eagerly() or tf.compat.v1.get_default_graph()._add_control_dependencies:
+                return method(optimizer, *args, **kwargs)
+            given = inspect.signature(method).bind(optimizer, *args, **kwargs).arguments
+            if "grads_and_vars" in given:
+                return apply(optimizer, given["grads_and_vars"])
+            variables = given.get("trainable_variables") or optimizer._trainable_variables
+            return apply(optimizer, zip(given["grads"], variables, strict=True))
+
+        return update
+
+    loaded = [sys.modules[name].optimizers for name in ("keras", "tf_keras") if name in sys.modules]
+    kinds = [getattr(m, name, None) for m in loaded for name in ("LossScaleOptimizer", "Optimizer")]
+    with contextlib.ExitStack() as stack:
+        for kind, name in itertools.product(kinds, ("apply", "apply_gradients")):
+            if hasattr(kind, name):
+                stack.enter_context(_replaced(kind, name, rerouted(getattr(kind, name))))
+        yield
+
+
+def scaling_mean_losses(strategy: Any) -> contextlib.AbstractContextManager[None]:
+    """Has v1 optimizers divide a loss that is not a `tf.compat.v1.losses` sum by the replicas."""
+    return strategy._scale_loss_for_estimator_enabled()  # type: ignore[no-any-return]
+
+
+def optimizer_scaled_the_loss() -> bool:
+    """Whether the graph's last v1 optimizer did so."""
+    return bool(tf.compat.v1.get_default_graph()._is_loss_scaled_by_optimizer)
+
+
+def has_server(strategy: Any) -> bool:
+    """Whether a multi-worker strategy has started a server on this task's port."""
+    return strategy is not None and getattr(strategy.extended, "_std_server_started", False)
+
+
+def with_listeners(hook: Any, listeners: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Lends listeners to a `CheckpointSaverHook`, which takes them only when it is made."""
+    return _replaced(hook, "_listeners", [*listeners, *hook._listeners])

@@ -1,0 +1,102 @@
+"""Checkpoints from which the plain loop resumes."""
+
+import os
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.heads import arguments
+from estimator_heads.training import gradients, workers
+from estimator_heads.training.model import HeadModel
+
+
+class Checkpoints:
+    """Restores the latest checkpoint in a directory, and lets `train_epoch` add to them.
+
+    A checkpoint holds the variables, the optimizer with its step, and the place in the data.
+
+    Args:
+        model: Compiled, with its variables made.
+        directory: The same for every worker. Only the chief writes there.
+        every: Saves after this many batches of an epoch, as well as at its end.
+        keep: How many checkpoints to keep.
+
+    Example:
+        ```
+        checkpoints = Checkpoints(model, "run")
+        while checkpoints.epoch < 10:
+            train_epoch(model, dataset, checkpoints=checkpoints)
+        ```
+    """
+
+    def __init__(
+        self,
+        model: HeadModel,
+        directory: str | os.PathLike[str],
+        *,
+        every: int = 1000,
+        keep: int = 3,
+    ) -> None:
+        self.every = arguments.count("Checkpoints", "every", every, 1)
+        keep = arguments.count("Checkpoints", "keep", keep, 1)
+        if getattr(model, "optimizer", None) is None or not model.body.built:
+            raise ValueError(
+                "Checkpoints: model must be compiled and built. Give its body an Input, or call "
+                "the model on a batch, and then call compile(optimizer=...)."
+            )
+        self.model, self._optimizer = model, model.optimizer
+        self._strategy = model.distribute_strategy
+        with self._strategy.scope():
+            gradients.build(model.optimizer, model.trainable_variables)
+            self._place = tf.Variable([0, 0], trainable=False, dtype=tf.int64)
+        self._checkpoint = tf.train.Checkpoint(
+            body=model.body, optimizer=model.optimizer, place=self._place
+        )
+        self._manager = tf.train.CheckpointManager(self._checkpoint, os.fspath(directory), keep)
+        if latest := self._manager.latest_checkpoint:
+            with self._strategy.scope():
+                self._checkpoint.restore(latest).assert_existing_objects_matched()
+        self._check_workers_agree()
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return int(self._place.numpy()[0])
+
+    @property
+    def batch(self) -> int:
+        """How many batches of the next epoch the last checkpoint had trained on."""
+        return int(self._place.numpy()[1])
+
+    def belongs_to(self, model: HeadModel) -> bool:
+        return model is self.model and model.optimizer is self._optimizer
+
+    def save(self, epoch: int, batch: int) -> None:
+        """Records the model as of this place in the data. Every worker must call it."""
+        for variable in self.model.weights:
+            value = tf.convert_to_tensor(compat.tf_variable(variable))
+            if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
+                raise FloatingPointError(
+                    f"Checkpoints: {getattr(variable, 'path', variable.name)} holds NaN, so "
+                    "nothing was saved. The earlier checkpoints are intact."
+                )
+        self._place.assign([epoch, batch])
+        if workers.is_chief(self._strategy):
+            self._manager.save()
+        else:
+            with workers.scratch_path() as path:
+                self._checkpoint.save(path)
+
+    def _check_workers_agree(self) -> None:
+        """Workers that restored different checkpoints would train different models."""
+        if self._strategy.num_replicas_in_sync == 1:
+            return
+        own = self._strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant([[self.epoch, self.batch]])
+        )
+        places = sorted(set(map(tuple, self._strategy.gather(own, 0).numpy().tolist())))
+        if len(places) > 1:
+            raise ValueError(
+                f"Checkpoints: every worker must see the same {self._manager.directory!r}, "
+                f"got checkpoints at (epoch, batch) {places}."
+            )

@@ -1,0 +1,188 @@
+"""A plain training loop, an epoch at a time."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.heads import arguments
+from estimator_heads.training import workers
+from estimator_heads.training.checkpoints import Checkpoints
+from estimator_heads.training.model import HeadModel
+from estimator_heads.training.tally import scalars
+
+
+def train_epoch(
+    model: HeadModel,
+    dataset: Iterable[Any],
+    *,
+    steps: int | None = None,
+    log_every: int = 100,
+    writer: tf.summary.SummaryWriter | None = None,
+    checkpoints: Checkpoints | None = None,
+    verbose: bool = True,
+) -> dict[str, Any]:
+    """Trains on each batch once, under the strategy that the model was made in.
+
+    The step is `model.optimizer.iterations`, so it goes on across epochs and restarts.
+
+    Args:
+        model: Compiled with an optimizer.
+        dataset: Batches `(features, labels)` or `(features, labels, sample_weight)`. Under a
+            strategy, a `tf.data.Dataset` of global batches or a distributed one.
+        steps: Ends the epoch after this many batches.
+        log_every: Each this many steps, `writer` gets the losses averaged over those steps.
+        writer: Also gets the epoch's results, tagged `epoch/<key>`.
+        checkpoints: Saves as it goes, and skips the batches that a restored epoch had trained on.
+        verbose: Shows a progress bar.
+
+    Returns:
+        The losses, averaged by example, and the metrics, of the batches that this call ran.
+
+    Raises:
+        FloatingPointError: The loss is NaN or infinite.
+
+    Example:
+        `train_epoch(model, dataset.shuffle(1000).batch(32))["loss"]`
+    """
+    log_every = arguments.count("train_epoch", "log_every", log_every, 1)
+    epoch = _Epoch("train_epoch", model, dataset, steps, writer, verbose)
+    if getattr(model, "optimizer", None) is None:
+        raise ValueError("train_epoch: model has no optimizer. Call model.compile(optimizer=...).")
+    if checkpoints and not checkpoints.belongs_to(model):
+        raise ValueError("train_epoch: checkpoints must be of this model, made after compile().")
+    tally, skipped = model.step.tally, checkpoints.batch if checkpoints else 0
+    logged_step, logged_sums = _global_step(model), 0.0
+    for done, batch in epoch.batches(skipped):
+        # Saving before a batch, not after one, leaves a resumed epoch something to report.
+        if checkpoints and done > skipped and done % checkpoints.every == 0:
+            checkpoints.save(checkpoints.epoch, done)
+        sums = epoch.run(batch, training=True)
+        step = _global_step(model)
+        if step != logged_step and step % log_every == 0:
+            epoch.write(tally.mean_losses(sums - logged_sums))
+            logged_step, logged_sums = step, sums
+    results = epoch.finish(prefix="epoch/")
+    if checkpoints:
+        checkpoints.save(checkpoints.epoch + 1, 0)
+    return results
+
+
+def evaluate(
+    model: HeadModel,
+    dataset: Iterable[Any],
+    *,
+    steps: int | None = None,
+    writer: tf.summary.SummaryWriter | None = None,
+    verbose: bool = True,
+) -> dict[str, Any]:
+    """The losses, averaged by example, and the metrics, as floats or arrays.
+
+    The arguments and errors are `train_epoch`'s, but the model need not be compiled. `writer` gets
+    the scalar results at the training step.
+
+    Example:
+        `evaluate(model, held_out.batch(256))["auc"]`
+    """
+    epoch = _Epoch("evaluate", model, dataset, steps, writer, verbose)
+    for _, batch in epoch.batches():
+        epoch.run(batch, training=False)
+    return epoch.finish()
+
+
+class _Epoch:
+    """One pass over a dataset, with its progress bar and summaries."""
+
+    def __init__(
+        self, owner: str, model: HeadModel, dataset: Any, steps: Any, writer: Any, verbose: bool
+    ) -> None:
+        if not isinstance(model, HeadModel):
+            raise TypeError(f"{owner}: model must be a HeadModel, got {model!r}.")
+        self._owner, self._model, self._done = owner, model, 0
+        self._steps = None if steps is None else arguments.count(owner, "steps", steps, 1)
+        length = self._length(dataset)
+        self._dataset = _distributed(owner, model.distribute_strategy, dataset)
+        is_chief = workers.is_chief(model.distribute_strategy)
+        self._writer = writer if is_chief else None
+        # A head's keys are all running means, which the bar must not average again.
+        keys = [*model.step.tally.losses.layout.keys, *model.step.tally.keys]
+        bar = tf.keras.utils.Progbar(length, stateful_metrics=keys)
+        self._bar = bar if verbose and is_chief else None
+
+    def batches(self, skipped: int = 0) -> Iterator[tuple[int, Any]]:
+        """Each batch, after the number of batches before it."""
+        self._model.reset_metrics()
+        for done, batch in enumerate(itertools.islice(self._dataset, skipped, self._steps), skipped):
+            self._done = done + 1
+            yield done, batch
+
+    def run(self, batch: Any, training: bool) -> tf.Tensor:
+        """Runs a step, and returns the loss sums so far."""
+        if not isinstance(batch, tuple) or len(batch) not in (2, 3):
+            raise ValueError(
+                f"{self._owner}: dataset must give tuples (features, labels) or "
+                f"(features, labels, sample_weight), got {batch!r:.200}."
+            )
+        step = self._model.step
+        self._model.build_for(lambda: batch)
+        sums = step.on_all_replicas(batch, training)
+        losses = {key: float(value) for key, value in step.tally.mean_losses(sums).items()}
+        if broken := {key: value for key, value in losses.items() if not math.isfinite(value)}:
+            raise FloatingPointError(
+                f"{self._owner}: the loss must be finite, got {broken} in batch {self._done} of "
+                f"the epoch, at step {_global_step(self._model)}. Look for NaN in the features, "
+                "a learning rate that is too high or, under XLA, invalid labels or weights."
+            )
+        if self._bar:
+            self._bar.update(self._done, losses.items(), finalize=False)
+        return sums
+
+    def finish(self, prefix: str = "") -> dict[str, Any]:
+        if not self._done:
+            raise ValueError(f"{self._owner}: dataset must have a batch left to run, got none.")
+        results = self._model.step.tally.results()
+        self.write({prefix + key: value for key, value in scalars(results).items()})
+        if self._bar:
+            self._bar.target = self._done
+            self._bar.update(self._done, scalars(results).items(), finalize=True)
+        return results
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        if self._writer is None:
+            return
+        # Unlike `tf.summary.scalar`, this works where TensorBoard is not installed.
+        summary = tf.compat.v1.Summary()
+        for tag, value in values.items():
+            summary.value.add(tag=tag, simple_value=float(value))
+        with self._writer.as_default(_global_step(self._model)):
+            tf.summary.experimental.write_raw_pb(summary.SerializeToString())
+        self._writer.flush()
+
+    def _length(self, dataset: Any) -> int | None:
+        if not isinstance(dataset, tf.data.Dataset):
+            return self._steps
+        batches = int(dataset.cardinality())
+        if batches == tf.data.INFINITE_CARDINALITY and self._steps is None:
+            raise ValueError(f"{self._owner}: an endless dataset needs steps, got None.")
+        return min(batches, self._steps or batches) if batches > 0 else self._steps
+
+
+def _distributed(owner: str, strategy: tf.distribute.Strategy, dataset: Any) -> Any:
+    if isinstance(dataset, tf.data.Dataset):
+        return strategy.experimental_distribute_dataset(dataset)
+    is_split = isinstance(
+        dataset, (tf.distribute.DistributedDataset, tf.distribute.DistributedIterator)
+    )
+    if strategy.num_replicas_in_sync > 1 and not is_split:
+        raise TypeError(
+            f"{owner}: with several replicas, dataset must be a tf.data.Dataset or a distributed "
+            f"one, got {type(dataset).__name__}."
+        )
+    return dataset
+
+
+def _global_step(model: HeadModel) -> int:
+    optimizer = getattr(model, "optimizer", None)
+    return 0 if optimizer is None else int(optimizer.iterations.numpy())

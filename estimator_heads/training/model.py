@@ -1,0 +1,255 @@
+"""A Keras model made of a body and a head."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.heads.base import Head, Predictions
+from estimator_heads.heads.foreign import adopted
+from estimator_heads.training import gradients, head_config, inputs, reports, saved_model
+from estimator_heads.training.step import Step
+from estimator_heads.training.tally import scalars
+
+_CHEAP_SUMS = 2**19  # The AUC histograms of seven binary heads.
+_LOSS_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
+
+
+@tf.keras.utils.register_keras_serializable("estimator_heads")
+class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
+    """A Keras model whose loss, metrics, predictions and serving signatures are a head's.
+
+    Calling it gives the logits. `predict` gives the head's predictions.
+
+    Args:
+        body: A Keras layer or model from features to logits `[batch, ..., logits_dimension]`;
+            for a `MultiHead`, also to a dict of logits by head name.
+        head: Any head.
+        metrics_every_step: Whether each step computes the metrics for the progress bar, or only
+            the losses. Defaults to true, unless the metrics hold over 524,288 sums.
+        **options: Those of `keras.Model`. `dtype` defaults to the body's policy.
+
+    Example:
+        ```
+        model = HeadModel(tf.keras.layers.Dense(1), BinaryClassHead())
+        model.compile(optimizer="adam")
+        model.fit(x, y)
+        model.predict(x)["probabilities"]
+        ```
+    """
+
+    def __init__(
+        self, body: Any, head: Head, *, metrics_every_step: bool | None = None, **options: Any
+    ) -> None:
+        if not isinstance(body, tf.keras.layers.Layer):
+            raise TypeError(f"HeadModel: body must be a tf.keras layer or model, got {body!r}.")
+        # Autocast would round features to half precision before the body could normalize them.
+        super().__init__(**{"dtype": body.dtype_policy, **options}, autocast=False)
+        self.body, self.head = body, adopted("HeadModel", head)
+        self.metrics_every_step = metrics_every_step
+        self.step = Step(self)
+        self._compiled_call: Callable[[Any], Any] | None = None
+        # Every replica returns the results of all, and Keras 2 would add those up.
+        self.distribute_reduction_method = "first"
+        self.built = body.built
+
+    def build(self, input_shape: Any) -> None:
+        """The body builds itself when it is first called."""
+        self.built = True
+
+    def call(self, features: Any, training: bool | None = None) -> Any:
+        chosen = inputs.for_body(self.body, self.head, features, self.dtype)
+        return self.body(chosen, training=training)
+
+    def build_for(self, first_batch: Callable[[], Any]) -> None:
+        """Makes the variables that a step needs, for all replicas at once."""
+        strategy = self.distribute_strategy
+        with strategy.scope():
+            if not self.body.built and strategy.num_replicas_in_sync > 1:
+                batch = strategy.experimental_local_results(first_batch())[0]
+                self(tf.keras.utils.unpack_x_y_sample_weight(batch)[0], training=False)
+
+    def compile(self, optimizer: Any = "rmsprop", **options: Any) -> None:
+        """Keras's `compile`, without a loss or metrics. XLA is used only if it is asked for."""
+        if given := [name for name in _LOSS_ARGUMENTS if options.pop(name, None)]:
+            raise ValueError(
+                f"HeadModel: the head gives the loss and metrics, got {given} in compile(). "
+                "Use the head's loss_fn, head_weights or extra_metrics."
+            )
+        jit = options.pop("jit_compile", None) not in (None, False, "auto")
+        if jit and self.distribute_strategy.num_replicas_in_sync > 1:
+            warnings.warn("HeadModel: jit_compile is off with several replicas.", stacklevel=2)
+            jit = False
+        if not compat.KERAS_3:
+            options["weighted_metrics"] = []  # Or it warns that `sample_weight` goes unused.
+        with self.distribute_strategy.scope():
+            super().compile(optimizer=optimizer, jit_compile=jit, **options)
+        self.step.forget_traces()
+        xla = tf.function(lambda x: self(x, training=False), jit_compile=True, reduce_retracing=True)
+        self._compiled_call = (lambda x: xla(x)) if jit else None  # Hidden from SavedModels.
+
+    # Steps.
+
+    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+        """Updates the variables, and returns the running losses and scalar metrics."""
+        self.step.on_this_replica(data, training=True)
+        return self._step_logs()
+
+    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+        self.step.on_this_replica(data, training=False)
+        return self._step_logs()
+
+    def predict_step(self, data: Any) -> Predictions:
+        features = tf.keras.utils.unpack_x_y_sample_weight(data)[0]
+        if self._compiled_call is None:
+            logits = self(features, training=False)
+        else:
+            logits = self._compiled_call(inputs.for_body(self.body, self.head, features, self.dtype))
+        return reports.sortable(self.head.served_predictions(features, logits))
+
+    def _step_logs(self) -> dict[str, tf.Tensor]:
+        tally, wanted = self.step.tally, self.metrics_every_step
+        losses = tally.mean_losses(tally.losses.state())
+        if wanted or (wanted is None and tally.size <= _CHEAP_SUMS):
+            return losses | scalars(tally.metric_results())
+        return losses
+
+    # Results.
+
+    @property
+    def metrics(self) -> list[Any]:
+        return [*super().metrics, *compat.monitor_hints(reports.directions(self.step.tally.keys))]
+
+    @property
+    def metrics_names(self) -> list[str]:
+        """The order of the values that `evaluate` returns."""
+        return reports.ordered(self.step.tally.keys)
+
+    def reset_metrics(self) -> None:
+        for metric in super().metrics:
+            metric.reset_state()
+        self.step.tally.reset()
+
+    def get_metrics_result(self) -> dict[str, float]:
+        """The running losses and those metrics that callbacks can take: the scalar ones."""
+        return scalars(self.step.tally.results())
+
+    def evaluate(self, *args: Any, return_dict: bool = False, **options: Any) -> Any:
+        logs = super().evaluate(*args, return_dict=True, **options)
+        return logs if compat.is_validation(options) else self._report(logs, return_dict)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        return_dict: bool = False,
+        **options: Any,
+    ) -> Any:
+        batch = self._split(x, y, sample_weight)
+        return self._report(super().train_on_batch(*batch, return_dict=True, **options), return_dict)
+
+    def test_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        return_dict: bool = False,
+        **options: Any,
+    ) -> Any:
+        batch = self._split(x, y, sample_weight)
+        return self._report(super().test_on_batch(*batch, return_dict=True, **options), return_dict)
+
+    def predict(self, *args: Any, **options: Any) -> Predictions:
+        with compat.without_jit(self):  # Only the body is compiled: XLA has no class names.
+            return reports.as_keyed_by_head(super().predict(*args, **options))
+
+    def predict_on_batch(self, x: Any) -> Predictions:
+        with compat.without_jit(self):
+            return reports.as_keyed_by_head(super().predict_on_batch(*self._split(x)))
+
+    def _report(self, logs: Mapping[str, Any], return_dict: bool) -> Any:
+        results = {**logs, **self.step.tally.results()}
+        return results if return_dict else [results[key] for key in reports.ordered(results)]
+
+    def _split(self, *batch: Any) -> Any:
+        """A part of the batch for each replica. Keras 3 would give each the whole of it."""
+        strategy = self.distribute_strategy
+        if not compat.KERAS_3 or strategy.num_replicas_in_sync == 1:
+            return batch
+        given = tuple(part for part in batch if part is not None)
+        whole = tf.data.Dataset.from_tensors(given)
+        return next(iter(strategy.experimental_distribute_dataset(whole)))
+
+    # Saving.
+
+    def export_saved_model(
+        self,
+        export_dir_base: str | os.PathLike[str],
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, str] | None = None,
+    ) -> str | None:
+        """Writes a SavedModel with the signatures that an Estimator would give the head.
+
+        Args:
+            export_dir_base: Gets a new version folder, which appears only once it is complete.
+            serving_input_receiver_fn: As for an Estimator; see `eh.export`.
+            assets_extra: Files to copy, as `{path within assets.extra: source}`.
+
+        Returns:
+            The new folder. Every worker of a job must call this; all but the chief get `None`.
+
+        Example:
+            `model.export_saved_model("served", build_parsing_serving_input_receiver_fn(spec))`
+        """
+        return saved_model.export(self, export_dir_base, serving_input_receiver_fn, assets_extra)
+
+    def save(self, filepath: Any, *args: Any, **options: Any) -> Any:
+        if str(filepath).endswith(".keras"):
+            self.get_config()  # Refuse now: Keras 3 empties an earlier file before it asks.
+        return super().save(filepath, *args, **options)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype_policy.name,
+            "body": tf.keras.utils.serialize_keras_object(self.body),
+            "head": head_config.serialize(self.head),
+            "metrics_every_step": self.metrics_every_step,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "HeadModel":
+        with tf.keras.utils.custom_object_scope(custom_objects or {}):
+            head = head_config.deserialize(config["head"])
+            body = tf.keras.utils.deserialize_keras_object(config["body"])
+        return cls(**config | {"body": body, "head": head})
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"built": True} if self.built else {}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.built = True
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        """Keras's, and the variables excluded from weight decay, which Keras would forget."""
+        if not (config := super().get_compile_config()):
+            return None
+        variables = enumerate(self.trainable_variables)
+        spared = [i for i, v in variables if compat.is_spared_decay(self.optimizer, v)]
+        return {**config, "without_weight_decay": spared}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        options = tf.keras.utils.deserialize_keras_object(config)
+        spared = [self.trainable_variables[i] for i in options.pop("without_weight_decay")]
+        self.compile(**options)
+        if spared:
+            inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+            inner.exclude_from_weight_decay(var_list=spared)
+        if self.built:
+            gradients.build(self.optimizer, self.trainable_variables)
