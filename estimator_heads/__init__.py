@@ -16,12 +16,15 @@ from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.heads.sequential import SequentialHeadWrapper
 from estimator_heads.heads.single import SingleHead
 from estimator_heads.heads.tweedie import TweedieRegressionHead
+from estimator_heads.replicated.replicate import replicate_model_fn
+from estimator_heads.replicated.tower_optimizer import TowerOptimizer
 from estimator_heads.runner.estimator import Estimator, add_metrics
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.tpu.check import check_tpu
 
 __all__ = [
     "BinaryClassHead",
@@ -43,11 +46,14 @@ __all__ = [
     "SequentialHeadWrapper",
     "SingleHead",
     "TPUEstimatorSpec",
+    "TowerOptimizer",
     "TweedieRegressionHead",
     "WarmStartSettings",
     "add_metrics",
+    "check_tpu",
     "export",
     "l1_l2_penalty",
     "metrics",
+    "replicate_model_fn",
     "training",
 ]

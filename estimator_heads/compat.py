@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.client import session
 from tensorflow.python.framework import kernels
-from tensorflow.python.tpu import tpu_function
+from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
 HAS_ESTIMATOR = tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 16)
@@ -55,6 +56,31 @@ def eager_mode() -> contextlib.AbstractContextManager[None]:
 def tpu_shard_count() -> int | None:
     """The shard count inside TPUEstimator's computation, where `tf.distribute` reports 1."""
     return tpu_function.get_tpu_context().number_of_shards  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def imaginary_tpu(cores: int) -> Iterator[None]:
+    """Answers TPUEstimator's question about the hardware, and forbids opening a session."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError("check_tpu opens no session, and the model_fn must not either.")
+
+    system = tf.tpu.experimental.TPUSystemMetadata(cores, 1, cores, None, [])
+    with (
+        _replaced(tpu_system_metadata, "_query_tpu_system_metadata", lambda *_, **__: system),
+        _replaced(session.BaseSession, "__init__", refuse),
+    ):
+        yield
+
+
+def called_graphs(op: tf.Operation) -> Iterator[Any]:
+    """The bodies of the functions that an op calls; only their names are public."""
+    for value in op.node_def.attr.values():
+        for name in filter(None, (function.name for function in (value.func, *value.list.func))):
+            graph = op.graph
+            while graph._get_function(name) is None:
+                graph = graph.outer_graph
+            yield graph._get_function(name).graph
 
 
 def cross_shard_parts(optimizer: Any) -> tuple[Any, Any]:

@@ -1,1 +1,1 @@
-"""An Estimator for every TensorFlow from 2.15 on."""
+"""An Estimator that runs a `model_fn` on any TensorFlow from 2.15 on."""

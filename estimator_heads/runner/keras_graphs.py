@@ -1,0 +1,62 @@
+"""Makes Keras layers and optimizers do in a graph what they do eagerly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.specs import graphs, optimizers
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.updates import layer_updates
+
+
+@contextlib.contextmanager
+def driven_optimizers() -> Iterator[list[tf.Operation]]:
+    """Has a Keras optimizer's `apply_gradients` return an op that trains. Lists those ops."""
+    graph, steps = tf.compat.v1.get_default_graph(), []
+
+    def apply(optimizer: Any, pairs: Any) -> tf.Operation:
+        pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+        if not pairs:
+            raise ValueError(
+                "apply_gradients needs a gradient, got only None. In a graph, differentiate with "
+                "respect to tf.compat.v1.trainable_variables(), or use a GradientTape."
+            )
+        step = optimizers.driver_for("model_fn", optimizer).apply(pairs, None)
+        if step.graph is graph:
+            steps.append(step)
+        return step
+
+    with compat.rerouted_keras_optimizers(apply):
+        yield steps
+
+
+def completed(spec: EstimatorSpec, optimizer_steps: list[tf.Operation]) -> EstimatorSpec:
+    """The spec with a train op that includes what Keras leaves dangling in a graph."""
+    train_op = spec.train_op if isinstance(spec.train_op, tf.Operation) else spec.train_op.op
+    running = graphs.ancestors([train_op])
+    written = {variable for op in running for variable in graphs.written_variables(op)}
+    missing = [] if running.intersection(optimizer_steps) else list(optimizer_steps)
+    if compat.KERAS_3:
+        # What is in UPDATE_OPS is the program's to run, as it always was.
+        collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
+        ops = set(train_op.graph.get_operations()) - {getattr(x, "op", x) for x in collected}
+        pending = [op for op in ops if written.isdisjoint(graphs.written_variables(op))]
+        missing += layer_updates(sorted(pending, key=lambda op: op.name), spec.loss)
+    step = tf.compat.v1.train.get_global_step()
+    parts = tf.distribute.get_strategy().experimental_local_results(step)
+    if optimizer_steps and parts[0].op not in written:
+        with tf.control_dependencies([train_op, *missing]):
+            missing = [step.assign_add(1)]
+    return spec._replace(train_op=tf.group(train_op, missing)) if missing else spec
+
+
+def initialize_unsaved_seeds(checkpoint: str) -> None:
+    """Lets Keras 3's dropout start from a checkpoint that has no state for it, as Keras 2's."""
+    seeds = [v for v in tf.compat.v1.global_variables() if "seed_generator_state" in v.name]
+    saved = dict(tf.train.list_variables(checkpoint)) if seeds else {}
+    for variable in seeds:
+        if variable.name.split(":")[0] not in saved:
+            graphs.make_local(variable, saved=False)

@@ -1,0 +1,78 @@
+"""Builds the graph of one call of an Estimator."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.runner import inputs, keras_graphs, strategies
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.runner.sessions import WarmStartSettings
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.modes import ModeKeys
+
+_building = threading.RLock()  # Keras is adjusted for the whole process while a model is built.
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """What one call of an Estimator runs: a `model_fn` in one mode, from one checkpoint."""
+
+    mode: str
+    spec_fn: Callable[[Any, Any], EstimatorSpec]
+    config: RunConfig
+    checkpoint: str | None
+    warm_start: WarmStartSettings | None
+
+    @contextlib.contextmanager
+    def new_graph(self) -> Iterator[tf.Graph]:
+        """A seeded graph with a global step. For training, it places ops as the config says."""
+        config, training = self.config, self.mode == ModeKeys.TRAIN
+        with tf.Graph().as_default() as graph, contextlib.ExitStack() as scopes:
+            if training and config.train_distribute:
+                scopes.enter_context(config.train_distribute.scope())
+            elif training:
+                scopes.enter_context(graph.device(config.device_fn or _device_setter(config)))
+            tf.compat.v1.set_random_seed(config.tf_random_seed)
+            tf.compat.v1.train.create_global_step()
+            if training:
+                # Hooks share one read of the step. Made here, it leaves later ops the positions,
+                # and so the random seeds, that they have under `tf.estimator`.
+                tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
+            yield graph
+
+    def build(self, source_fn: Callable[..., Any]) -> tuple[EstimatorSpec, list[Any]]:
+        """The spec, fed by an input function, and the hooks that start the input."""
+        with _building, compat.fresh_keras_names(), keras_graphs.driven_optimizers() as steps:
+            if tf.distribute.has_strategy():
+                strategy = tf.distribute.get_strategy()
+                spec, hooks = strategies.replicated_spec(strategy, source_fn, self.spec_fn)
+            else:
+                with tf.device("/cpu:0"):
+                    source = source_fn()
+                features, labels, hooks = inputs.read(source)
+                spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
+        if self.mode == ModeKeys.TRAIN:
+            spec = keras_graphs.completed(spec, steps)
+        if self.checkpoint is not None:
+            keras_graphs.initialize_unsaved_seeds(self.checkpoint)
+        elif self.warm_start is not None:
+            tf.compat.v1.train.warm_start(warm_source(self.warm_start), *self.warm_start[1:])
+        return spec, hooks
+
+
+def warm_source(settings: WarmStartSettings) -> str:
+    """The checkpoint, or directory of checkpoints, that a warm start reads."""
+    source = os.fsdecode(settings.ckpt_to_initialize_from)
+    exported = os.path.join(source, "variables", "variables")
+    return exported if tf.saved_model.contains_saved_model(source) else source
+
+
+def _device_setter(config: RunConfig) -> Any:
+    task = f"/job:{config.task_type}/task:{config.task_id}"
+    return tf.compat.v1.train.replica_device_setter(config.num_ps_replicas, worker_device=task)

@@ -1,0 +1,55 @@
+"""Writes a model's prediction graph and a checkpoint's weights as a SavedModel."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.export.signatures import DEFAULT_KEY, build_all_signature_defs
+from estimator_heads.runner.models import Model
+
+_v1 = tf.compat.v1
+
+
+def write(
+    model: Model,
+    directory: str,
+    receiver_fn: Callable[[], Any],
+    assets_extra: Mapping[str, Any] | None,
+    as_text: bool,
+    strip_default_attrs: bool,
+) -> None:
+    with model.new_graph(), _v1.Session(config=model.config.session_config) as session:
+        receiver = receiver_fn()
+        if not hasattr(receiver, "receiver_tensors"):
+            raise ValueError(
+                f"serving_input_receiver_fn must return a ServingInputReceiver, got {receiver!r}."
+            )
+        spec, _ = model.build(lambda: (receiver.features, None))
+        signatures = build_all_signature_defs(
+            receiver.receiver_tensors, spec.export_outputs, receiver.receiver_tensors_alternatives
+        )
+        if DEFAULT_KEY not in signatures:
+            tf.get_logger().warning("The export has no %s, only %s.", DEFAULT_KEY, list(signatures))
+        saver = spec.scaffold.saver or _v1.train.Saver(sharded=True)
+        main_op = spec.scaffold.local_init_op
+        if main_op is None:
+            main_op = _v1.train.Scaffold.default_local_init_op()
+        saver.restore(session, model.checkpoint)
+        builder = _v1.saved_model.Builder(directory)
+        builder.add_meta_graph_and_variables(
+            session,
+            [tf.saved_model.SERVING],
+            signatures,
+            assets_collection=_v1.get_collection(_v1.GraphKeys.ASSET_FILEPATHS),
+            clear_devices=True,
+            main_op=main_op,
+            strip_default_attrs=strip_default_attrs,
+            saver=saver,
+        )
+        builder.save(as_text)
+    for name, source in (assets_extra or {}).items():
+        destination = os.path.join(directory, "assets.extra", name)
+        tf.io.gfile.makedirs(os.path.dirname(destination))
+        tf.io.gfile.copy(source, destination)

@@ -1,0 +1,117 @@
+"""Starts a task's server, and the sessions that restore or initialize a model."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.runner import checkpoints
+from estimator_heads.runner.run_config import RunConfig
+
+_train = tf.compat.v1.train
+_servers: dict[str, tf.distribute.Server] = {}  # A server cannot stop, so each is started once.
+
+
+class WarmStartSettings(NamedTuple):
+    """Where a model with no checkpoint of its own gets its first weights.
+
+    The fields are the arguments of `tf.compat.v1.train.warm_start`. The source may also be a
+    SavedModel.
+
+    Example:
+        `Estimator(model_fn, warm_start_from=WarmStartSettings("pretrained", "encoder/.*"))`
+    """
+
+    ckpt_to_initialize_from: Any
+    vars_to_warm_start: Any = ".*"
+    var_name_to_vocab_info: Any = None
+    var_name_to_prev_var_name: Any = None
+
+
+def session_config(config: RunConfig) -> tf.compat.v1.ConfigProto:
+    """The user's session settings, or soft placement, with what a cluster needs."""
+    proto = copy.deepcopy(config.session_config)
+    if proto is None:
+        proto = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+        proto.graph_options.rewrite_options.meta_optimizer_iterations = "ONE"
+    if config.num_ps_replicas and config.task_type != "ps" and not proto.device_filters:
+        # Otherwise a trainer waits for all the others, and fails when one of them does.
+        proto.device_filters.extend(["/job:ps", f"/job:{config.task_type}/task:{config.task_id}"])
+    return proto
+
+
+def start_server(config: RunConfig) -> tf.distribute.Server | None:
+    """This task's server. A multi-worker strategy that was made eagerly has started its own."""
+    strategy, proto = config.train_distribute, session_config(config)
+    if config.master and config.master not in _servers and not compat.has_server(strategy):
+        proto = strategy.update_config_proto(proto) if strategy else proto
+        proto.ClearField("device_filters")
+        _servers[config.master] = tf.distribute.Server(
+            config.cluster_spec, config.task_type, config.task_id, config.protocol, proto
+        )
+    return _servers.get(config.master)
+
+
+def scaffold_for(scaffold: Any, config: RunConfig) -> Any:
+    """The spec's scaffold, with a saver that follows the config unless the model has its own."""
+    if scaffold.saver is None and not tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS):
+        saver = _train.Saver(
+            sharded=True,
+            max_to_keep=config.keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=config.keep_checkpoint_every_n_hours or float("inf"),
+            defer_build=True,  # Hooks may still add variables.
+            save_relative_paths=True,
+        )
+        tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.SAVERS, saver)
+    return _train.Scaffold(copy_from_scaffold=scaffold)
+
+
+class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-defined]
+    """Makes the first session of a training run, and another whenever a server was lost."""
+
+    def __init__(self, config: RunConfig, scaffold: Any) -> None:
+        self._config, self._scaffold = config, scaffold
+
+    def create_session(self) -> tf.compat.v1.Session:
+        config, scaffold = self._config, self._scaffold.finalize()
+        strategy, proto = config.train_distribute, config.session_config
+        if config.num_ps_replicas and not config.is_chief:
+            manager = _train.SessionManager(
+                scaffold.local_init_op,
+                scaffold.ready_op,
+                scaffold.ready_for_local_init_op,
+                recovery_wait_secs=1,
+                local_init_feed_dict=scaffold.local_init_feed_dict,
+            )
+            timeout = config.session_creation_timeout_secs
+            return manager.wait_for_session(config.master, proto, timeout)
+        session = _train.ChiefSessionCreator(
+            scaffold,
+            config.master,
+            strategy.update_config_proto(proto) if strategy else proto,
+            checkpoint_filename_with_path=checkpoints.last_whole(config.model_dir),
+        ).create_session()
+        scaffold.saver.recover_last_checkpoints(checkpoints.recorded(config.model_dir))
+        return session
+
+
+def reading_session(
+    config: RunConfig, scaffold: Any, checkpoint: str | None, hooks: Sequence[Any]
+) -> _train.MonitoredSession:  # type: ignore[name-defined]
+    """A session that evaluates or predicts."""
+    creator = _train.ChiefSessionCreator(
+        scaffold,
+        config.evaluation_master,
+        config.session_config,
+        checkpoint_filename_with_path=checkpoint,
+    )
+    return _train.MonitoredSession(creator, hooks)
+
+
+def warn_untrained(model_dir: str) -> None:
+    message = f"There is no checkpoint in {model_dir}: these results come from UNTRAINED weights."
+    tf.get_logger().warning(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
