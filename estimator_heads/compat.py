@@ -10,12 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
 from tensorflow.python.framework import kernels
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
 HAS_ESTIMATOR = tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 16)
+
+# A user's `tf.function` would otherwise rewrite all of our code that it calls, which takes seconds
+# and mangles some syntax. None of it branches on a tensor. The public switch is per function.
+autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
 
 
 def estimator_class(path: str, otherwise: type = object) -> Any:

@@ -16,6 +16,11 @@ def cpus(count):
     return [f"/cpu:{index}" for index in range(count)]
 
 
+def mirrored(count=2):
+    # The default collectives of two strategies in one process mistake each other's shapes.
+    return tf.distribute.MirroredStrategy(cpus(count), tf.distribute.ReductionToOneDevice())
+
+
 def estimator(model_fn, directory, params=None, **config):
     """The real Estimator on 2.15, ours after it."""
     module = tf.estimator if HAS_ESTIMATOR else eh
@@ -53,7 +58,9 @@ def placeholders(values, shape=lambda shape: [None, *shape[1:]]):
         return v1.placeholder(dtype, shape(value.shape) if value.ndim else [])
 
     tensors = tf.nest.map_structure(like, values)
-    return tensors, lambda fed: dict(zip(tf.nest.flatten(tensors), tf.nest.flatten(fed), strict=True))
+    return tensors, lambda fed: dict(
+        zip(tf.nest.flatten(tensors), tf.nest.flatten(fed), strict=True)
+    )
 
 
 def variables(opened):

@@ -1,14 +1,14 @@
 """Questions about a graph that is being built."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 _PASSES_A_HANDLE = {"Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "TPUReplicatedInput"}
 _WRITES = ("Assign", "Apply", "SparseApply", "Scatter")
-_CALLS = {"If", "StatefulPartitionedCall"}
+CALLS = {"If", "StatefulPartitionedCall"}
 
 
 def ancestors(ops: Iterable[tf.Operation], depth: float = float("inf")) -> set[tf.Operation]:
@@ -20,6 +20,18 @@ def ancestors(ops: Iterable[tf.Operation], depth: float = float("inf")) -> set[t
             control for op in level for control in op.control_inputs
         }
         level, depth = level - found, depth - 1
+    return found
+
+
+def descendants(
+    ops: Iterable[tf.Operation], stop: Callable[[tf.Operation], bool] = lambda op: False
+) -> set[tf.Operation]:
+    """The ops, and those that compute from their outputs, never going into an op that `stop`s."""
+    found, level = set(), set(ops)
+    while level:
+        found |= level
+        users = {user for op in level for tensor in op.outputs for user in tensor.consumers()}
+        level = {user for user in users - found if not stop(user)}
     return found
 
 
@@ -47,7 +59,7 @@ def variable_op(handle: tf.Tensor) -> tf.Operation:
 
 def written_variables(op: tf.Operation) -> list[tf.Operation]:
     """The ops of the variables that `op` assigns to, or may, if it calls a function."""
-    if op.type in _CALLS:
+    if op.type in CALLS:
         return [variable_op(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
     if op.type.removeprefix("Resource").startswith(_WRITES) and op.type != "ScatterNd":
         return [variable_op(op.inputs[0])]

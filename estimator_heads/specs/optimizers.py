@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
-from estimator_heads.specs import graphs
+from estimator_heads.specs import graphs, replicas
 
 Pairs = Sequence[tuple[Any, Any]]
 
@@ -17,12 +17,11 @@ class Driver:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
 
-    def gradients(self, loss: tf.Tensor, variables: Sequence[Any]) -> Pairs:
+    def gradients(self, loss: tf.Tensor, variables: Sequence[Any], **options: Any) -> Pairs:
         """`(gradient or None, variable)` pairs. A backward op runs where its forward op ran."""
         unwrapped = [compat.tf_variable(variable) for variable in variables]
-        return list(
-            self.optimizer.compute_gradients(loss, unwrapped, colocate_gradients_with_ops=True)
-        )
+        options["colocate_gradients_with_ops"] = True
+        return list(self.optimizer.compute_gradients(loss, unwrapped, **options))
 
     def apply(self, pairs: Pairs, step: tf.Variable | None) -> tf.Operation:
         """An op that updates the variables, then adds one to `step` if there is one."""
@@ -46,11 +45,12 @@ class Driver:
 class LegacyKerasDriver(Driver):
     """Drives a `tf.keras.optimizers.legacy` optimizer."""
 
-    def gradients(self, loss: tf.Tensor, variables: Sequence[Any]) -> Pairs:
+    def gradients(self, loss: tf.Tensor, variables: Sequence[Any], **options: Any) -> Pairs:
         scales = hasattr(self.optimizer, "get_scaled_loss")
         gradients = tf.compat.v1.gradients(
             self.optimizer.get_scaled_loss(loss) if scales else loss,
             [compat.tf_variable(variable) for variable in variables],
+            grad_ys=options.get("grad_loss"),
             colocate_gradients_with_ops=True,
         )
         if scales:
@@ -78,9 +78,8 @@ class KerasDriver(LegacyKerasDriver):
         self._build(variables)
         _follow_the_program(compat.hyperparameters(self.optimizer)["learning_rate"])
         if tf.distribute.has_strategy():
-            context = tf.distribute.get_replica_context()
             # Summed here because Keras 3 would clip each replica's gradient first.
-            gradients = context.all_reduce("sum", list(gradients))
+            gradients = replicas.sum_over_replicas(gradients)
 
         def in_one_function(strategy: tf.distribute.Strategy, gradients: Any) -> tf.Tensor:
             def update() -> tf.Tensor:
@@ -93,8 +92,9 @@ class KerasDriver(LegacyKerasDriver):
         return update, compat.iteration_counter(self.optimizer) is step
 
     def _build(self, variables: Sequence[Any]) -> None:
-        with tf.init_scope(), tf.name_scope(self.optimizer.name):
-            getattr(self.optimizer, "inner_optimizer", self.optimizer).build(list(variables))
+        inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        with tf.init_scope(), tf.name_scope(inner.name):
+            inner.build(list(variables))
 
     def _assign(self, gradients: Any, variables: Sequence[Any]) -> None:
         pairs = list(zip(gradients, variables, strict=True))
@@ -104,13 +104,13 @@ class KerasDriver(LegacyKerasDriver):
 class Keras3Driver(KerasDriver):
     """Drives a Keras 3 optimizer."""
 
-    def gradients(self, loss: tf.Tensor, variables: Sequence[Any]) -> Pairs:
-        pairs = super().gradients(loss, variables)
+    def gradients(self, loss: tf.Tensor, variables: Sequence[Any], **options: Any) -> Pairs:
+        pairs = super().gradients(loss, variables, **options)
         if not hasattr(self.optimizer, "inner_optimizer") and not self.optimizer.loss_scale_factor:
             return pairs
         # A loss scale is a variable only once the optimizer is built.
         self._build([variable for gradient, variable in pairs if gradient is not None])
-        return super().gradients(self.optimizer.scale_loss(loss), variables)
+        return super().gradients(self.optimizer.scale_loss(loss), variables, **options)
 
     def _build(self, variables: Sequence[Any]) -> None:
         if not self.optimizer.built:
@@ -157,7 +157,8 @@ def _in_this_graph(optimizer: Any) -> Any:
     counter, settings = compat.iteration_counter(optimizer), compat.hyperparameters(optimizer)
     settings = {name: compat.tf_variable(value) for name, value in settings.items()}
     with tf.init_scope():
-        if not any(map(_is_stale, [counter, *settings.values()])):
+        scale = getattr(optimizer, "dynamic_counter", None)  # Of a Keras 2 loss scale.
+        if not any(map(_is_stale, [counter, scale, *settings.values()])):
             return optimizer
         fresh = {
             name: _initial_value(value) if _is_stale(value) else value

@@ -50,14 +50,6 @@ class Replicas:
         """The gradients to give the optimizer, from those of this copy's loss."""
         return gradients
 
-    def own_ops(self) -> list[tf.Operation]:
-        """The ops of this copy of the model, so far."""
-        return list(tf.compat.v1.get_default_graph().get_operations())
-
-    def own_updates(self, update_ops: Any) -> list[Any]:
-        """Those of the user's update ops that no other copy built."""
-        return [] if update_ops is None else list(tf.nest.flatten(update_ops))
-
     def training(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which the lead builds the train op."""
         return contextlib.nullcontext()
@@ -66,20 +58,19 @@ class Replicas:
 class StrategyReplicas(Replicas):
     """A `tf.distribute` replica. The losses of all replicas add up to the step's loss."""
 
-    def __init__(self, context: tf.distribute.ReplicaContext) -> None:
-        self._context = context
-        self.share = 1 / context.num_replicas_in_sync
+    def __init__(self, count: int) -> None:
+        self.share = 1 / count
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
         if denominator is not None:
-            denominator = self._context.all_reduce("sum", tf.stop_gradient(denominator))
+            denominator = sum_over_replicas(tf.stop_gradient(denominator))
         return super().reduce(numerator, denominator)
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         return penalty * self.share
 
     def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
-        return self._context.all_reduce("sum", loss)
+        return sum_over_replicas(loss)
 
     def training(self) -> contextlib.AbstractContextManager[Any]:
         # A v1 optimizer divides by the replica count unless the graph's last loss was a sum.
@@ -115,6 +106,19 @@ class TpuShards(Replicas):
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
 
 
+def sum_over_replicas(values: Any) -> Any:
+    """Each of a nest of tensors, summed over the replicas of the current strategy."""
+    context = tf.distribute.get_replica_context()
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return context.all_reduce("sum", values)
+
+    # In a v1 graph `all_reduce` fails on anything that depends on a mirrored variable.
+    def add(strategy: tf.distribute.Strategy, parts: list[Any]) -> Any:
+        return strategy.extended.batch_reduce_to("sum", [(part, part) for part in parts])
+
+    return tf.nest.pack_sequence_as(values, context.merge_call(add, (tf.nest.flatten(values),)))
+
+
 _tower: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("tower", default=None)
 
 
@@ -133,6 +137,6 @@ def current() -> Replicas:
         return tower
     context = tf.distribute.get_replica_context()
     if context is not None and context.num_replicas_in_sync > 1:
-        return StrategyReplicas(context)
+        return StrategyReplicas(context.num_replicas_in_sync)
     shards = compat.tpu_shard_count() or 1
     return TpuShards(shards) if shards > 1 and not tf.distribute.has_strategy() else Replicas()

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.specs import graphs, optimizers, replicas
-from estimator_heads.specs.updates import layer_updates
+from estimator_heads.specs.updates import layer_updates, without_set_aside
 
 
 def train_op(
@@ -30,7 +30,8 @@ def train_op(
     copy = replicas.current()
     if not copy.leads:
         return tf.no_op()
-    updates = [*layer_updates(copy.own_ops(), loss), *copy.own_updates(update_ops)]
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    updates = [*layer_updates(ops, loss), *without_set_aside(update_ops)]
     with copy.training():
         if train_op_fn is None:
             step = _minimize(owner, loss, optimizer, variables, copy)

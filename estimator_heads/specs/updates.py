@@ -12,22 +12,44 @@ from estimator_heads.specs import graphs
 _STATISTICS = re.compile(r"(^|/)(moving_(mean|variance|stddev)|renorm_(mean|stddev))(_\d+)?(/|$)")
 _SEEDS = re.compile(r"(^|/)seed_generator_state(_\d+)?(/|$)")
 
+# A tuple, because only collections with string keys are exported.
+_SET_ASIDE = ("estimator_heads", "ops whose updates never run")
+
+
+def set_aside(ops: Iterable[tf.Operation]) -> None:
+    """Marks the ops of a copy of the model whose updates another copy makes."""
+    tf.compat.v1.get_collection_ref(_SET_ASIDE).extend(ops)
+
+
+def without_set_aside(updates: Any) -> list[Any]:
+    """A flat list of the updates, in any nesting, that have not been set aside."""
+    idle = set(tf.compat.v1.get_collection(_SET_ASIDE))
+    flat = [] if updates is None else tf.nest.flatten(updates)
+    return [update for update in flat if getattr(update, "op", update) not in idle]
+
 
 def layer_updates(ops: Iterable[tf.Operation], loss: tf.Tensor) -> list[Any]:
     """Those of `ops` that are in `UPDATE_OPS`, move batch norm's statistics or advance dropout."""
     collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
     registered = {getattr(update, "op", update) for update in collected}
+    ops = without_set_aside(list(ops))
+    # Keras 2 builds a functional model by calling its layers on placeholders that nobody feeds.
+    arguments = {tensor.op for tensor in getattr(loss.graph, "inputs", ())}
+    inputs = {op for op in ops if op.type == "Placeholder"} - arguments
+    unfed = graphs.descendants(inputs - graphs.ancestors([loss.op])) if inputs else set()
     updates = []
-    for op in ops:
+    for op in (op for op in ops if op not in unfed):
         names = [variable.name for variable in graphs.written_variables(op)]
-        if op in registered or (any(map(_STATISTICS.search, names)) and _is_pending(op)):
+        if op in registered:
             updates.append(op)
+        elif any(map(_STATISTICS.search, names)) and _is_pending(op):
+            # A branch runs only for the sake of its outputs.
+            updates += map(tf.identity, op.outputs) if op.type == "If" else [op]
         elif any(map(_SEEDS.search, names)) and op.type == "AssignVariableOp" and _is_pending(op):
             # Rebuilt to wait for the forward pass, which reads the seed with an op of its own.
             with tf.control_dependencies([loss]):
-                updates.append(
-                    tf.raw_ops.AssignVariableOp(resource=op.inputs[0], value=op.inputs[1])
-                )
+                seed, advanced = op.inputs
+                updates.append(tf.raw_ops.AssignVariableOp(resource=seed, value=advanced))
     return updates
 
 
