@@ -1,0 +1,89 @@
+"""Joins the towers' predictions and export outputs along the batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.export.outputs import ClassificationOutput, PredictOutput, RegressionOutput
+from estimator_heads.replicated.tower import Towers
+
+_FIELDS = {
+    PredictOutput: ("outputs",),
+    RegressionOutput: ("value", "fallback"),
+    ClassificationOutput: ("scores", "classes", "fallback"),
+}
+
+
+class Joiner:
+    """Concatenates tensors, dicts of them and export outputs. Each tensor is joined once."""
+
+    def __init__(self, towers: Towers, strict: bool) -> None:
+        self._shards, self._local, self._strict = towers.shards, towers.local_ops(), strict
+        self._joined: dict[Any, tf.Tensor] = {}
+
+    def join(self, name: str, values: Sequence[Any]) -> Any:
+        kinds = [_kind(value) for value in values]
+        check_same(f"the type of {name}", [kind.__name__ for kind in kinds])
+        lead, kind = values[0], kinds[0]
+        if lead is None:
+            return None
+        if kind is dict:
+            check_same(f"the keys of {name}", [sorted(value, key=str) for value in values])
+            return {key: self.join(f"{name}[{key!r}]", [v[key] for v in values]) for key in lead}
+        if kind in _FIELDS:
+            fields = {f: [getattr(value, f, None) for value in values] for f in _FIELDS[kind]}
+            return kind(**{f: self.join(f"{name}.{f}", parts) for f, parts in fields.items()})
+        if kind is not tf.Tensor:
+            raise ValueError(f"replicate_model_fn: cannot join {name}, a {kind.__name__}.")
+        check_same(f"the dtype of {name}", [value.dtype.name for value in values])
+        key = tuple(value.ref() for value in values)
+        if key not in self._joined:
+            self._joined[key] = self._concatenate(name, list(map(tf.convert_to_tensor, values)))
+        return self._joined[key]
+
+    def _concatenate(self, name: str, tensors: list[tf.Tensor]) -> tf.Tensor:
+        lead, is_local = tensors[0], tensors[0].op in self._local
+        if lead.shape.rank == 0:
+            if is_local and self._strict:
+                raise ValueError(f"replicate_model_fn: {name} needs a batch axis, got a scalar.")
+            return lead
+        # A known batch size turns a tiled constant into one that no longer depends on the rows.
+        sizes = [tensor.shape[:1].num_elements() for tensor in tensors]
+        rows = [shard.rows if isinstance(shard.rows, int) else -1 for shard in self._shards]
+        if not is_local and (sizes != rows or _is_a_variable(lead)):
+            return lead
+        pieces = [
+            tensor if shard.has_rows is None else tensor[: _own_length(tensor, shard.has_rows)]
+            for shard, tensor in zip(self._shards, tensors, strict=True)
+        ]
+        return tf.concat(pieces, 0)
+
+
+def check_same(what: str, by_tower: Sequence[Any]) -> None:
+    for index, value in enumerate(by_tower):
+        if value != by_tower[0]:
+            raise ValueError(
+                f"replicate_model_fn: towers disagree on {what}: tower 0 has {by_tower[0]}, "
+                f"and tower {index} has {value}."
+            )
+
+
+def _own_length(tensor: tf.Tensor, has_rows: tf.Tensor) -> tf.Tensor:
+    return tf.where(has_rows, tf.shape(tensor)[0], 0)
+
+
+def _is_a_variable(tensor: tf.Tensor) -> bool:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type in ("ReadVariableOp", "VariableV2")
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, tf.Tensor | tf.Variable):
+        return tf.Tensor
+    if isinstance(value, Mapping):
+        return dict
+    # By name, so that `tf.estimator`'s own outputs are recognised too.
+    names = {base.__name__ for base in type(value).__mro__}
+    return next((kind for kind in _FIELDS if kind.__name__ in names), type(value))

@@ -1,0 +1,106 @@
+"""`replicate_model_fn`: split the batch, build the towers, merge their specs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.replicated import devices as placement
+from estimator_heads.replicated.metrics import merge_metrics
+from estimator_heads.replicated.outputs import Joiner
+from estimator_heads.replicated.split import split
+from estimator_heads.replicated.tower import Tower, Towers
+from estimator_heads.replicated.tower_optimizer import HAND_MADE_ADVICE
+from estimator_heads.specs import graphs
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.model_fn import call_model_fn
+from estimator_heads.specs.modes import ModeKeys, Reduction, read_reduction
+
+
+def replicate_model_fn(
+    model_fn: Callable[..., Any],
+    loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+    devices: Sequence[Any] | None = None,
+    *,
+    aggregation_device: Any = None,
+) -> Callable[..., EstimatorSpec]:
+    """A `model_fn` that runs `model_fn` on a shard of each batch on every device.
+
+    Variables, metrics and predictions come out as they would on one device, batch norm aside. To
+    train, pass a head `optimizer=`, or wrap each optimizer in `TowerOptimizer`.
+
+    Args:
+        model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`. Every
+            tensor in the features and labels is a scalar or `[batch, ...]`.
+        loss_reduction: How a loss that no head made was reduced. A head knows its own.
+        devices: One for each tower. Defaults to every local GPU, or else the CPU.
+        aggregation_device: Holds the variables and merges the towers. Defaults to the only GPU,
+            or else the CPU.
+
+    Example:
+        `Estimator(replicate_model_fn(model_fn, devices=["/gpu:0", "/gpu:1"]))`
+    """
+    if not callable(model_fn):
+        raise ValueError(f"replicate_model_fn: model_fn must be a function, got {model_fn!r}.")
+    reduction = read_reduction("replicate_model_fn", loss_reduction)
+    names = placement.tower_devices(devices)
+    aggregator = placement.aggregation_device(aggregation_device, names)
+
+    def replicated_model_fn(
+        features: Any, labels: Any, mode: str, params: Any = None, config: Any = None
+    ) -> EstimatorSpec:
+        if tf.executing_eagerly() or tf.distribute.has_strategy():
+            raise RuntimeError("replicate_model_fn: towers need a graph, and no other strategy.")
+
+        def build(features: Any, labels: Any) -> EstimatorSpec:
+            return call_model_fn(model_fn, features, labels, mode, params, config)
+
+        with tf.device(placement.HOST), tf.name_scope("split"):
+            batch = {"features": features, "labels": labels}
+            shards = split(batch, len(names)) if len(names) > 1 else []
+        towers = Towers(shards, aggregator, reduction)
+        with tf.compat.v1.device(towers.place):
+            if len(shards) < 2:
+                with towers.on(names[0]), towers.variables.tower("", towers.aggregating):
+                    return build(features, labels)
+            specs: list[EstimatorSpec] = []
+            for index in reversed(range(len(shards))):
+                with Tower(towers, index, names[index]).building():
+                    specs.insert(0, build(**shards[index].inputs))
+            return _merged(towers, specs)
+
+    return replicated_model_fn
+
+
+def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:
+    lead, merged = specs[0], {}
+    joiner = Joiner(towers, strict=lead.mode == ModeKeys.PREDICT)
+    merger = towers.merger(towers.reduction)
+    with towers.merging():
+        for field in ("predictions", "export_outputs"):
+            merged[field] = joiner.join(field, [getattr(spec, field) for spec in specs])
+        if lead.loss is not None:
+            merged["loss"] = merger.merge([spec.loss for spec in specs])
+    if lead.mode == ModeKeys.EVAL:
+        merged["eval_metric_ops"] = merge_metrics(towers, [spec.eval_metric_ops for spec in specs])
+    if lead.mode == ModeKeys.TRAIN:
+        _check_training(towers, lead.train_op)
+        if towers.has_hand_made_gradients and not merger.is_plain:
+            raise ValueError(
+                "TowerOptimizer: with weights or regularization in the loss, the towers' own "
+                f"gradients do not add up to one device's. {HAND_MADE_ADVICE}"
+            )
+    return lead._replace(**merged)
+
+
+def _check_training(towers: Towers, train_op: Any) -> None:
+    """Refuses a train op that would learn from the lead's rows alone."""
+    advice = "Wrap every optimizer in TowerOptimizer, or pass it to a head as optimizer=."
+    if not towers.has_train_op:
+        raise ValueError(f"replicate_model_fn: the train_op covers one tower only. {advice}")
+    trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
+    own_rows_only = towers.local_ops() - towers.other_towers_ops()
+    for op in graphs.ancestors([getattr(train_op, "op", train_op)]) & own_rows_only:
+        assigned = [] if op.type in graphs.CALLS else graphs.written_variables(op)
+        for variable in trainable.intersection(assigned):
+            raise ValueError(f"replicate_model_fn: one tower trains {variable.name!r}. {advice}")

@@ -1,0 +1,121 @@
+"""Splits a batch into consecutive shards whose sizes differ by one row at most."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One tower's part of a batch.
+
+    Many ops fail on an empty batch, and a mean of one is NaN. So a tower that is left without rows
+    borrows the batch's first, and whatever it computes is discarded.
+
+    Attributes:
+        inputs: The rows, nested as the batch was.
+        rows: How many rows are its own.
+        fraction: `rows` as a share of the batch.
+        has_rows: A scalar that says whether it has rows of its own, or `None` if it surely has.
+        tensors: Those of `inputs` that were split.
+    """
+
+    inputs: Any
+    rows: int | tf.Tensor
+    fraction: float | tf.Tensor
+    has_rows: tf.Tensor | None
+    tensors: list[tf.Tensor]
+
+    def unless_borrowed(self, value: tf.Tensor) -> tf.Tensor:
+        """`value`, or zeros if it comes from a borrowed row."""
+        if self.has_rows is None:
+            return value
+        return tf.where(self.has_rows, value, tf.zeros([], value.dtype))
+
+
+def split(batch: Mapping[str, Any], count: int) -> list[Shard]:
+    """Up to `count` shards: fewer if the batch is known to be smaller, none if it has no rows."""
+    batch = tf.nest.map_structure(
+        lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf, batch
+    )
+    named = {name: leaf for name, leaf in _named_leaves(batch, "") if _has_rows(leaf)}
+    if not named:
+        return []
+    size, checks = _batch_size(named)
+    with tf.control_dependencies(checks):
+        if isinstance(size, int):
+            count = min(count, size)
+        return [_shard(batch, size, index, count) for index in range(count)]
+
+
+def _shard(batch: Any, size: Any, index: int, count: int) -> Shard:
+    known = isinstance(size, int)
+    smaller = min if known else tf.minimum
+    start = index * (size // count) + smaller(index, size % count)
+    rows = taken = (size + (count - 1 - index)) // count
+    has_rows = None if known or index == 0 else rows > 0
+    if has_rows is not None:
+        start, taken = tf.where(has_rows, start, 0), tf.where(has_rows, rows, tf.minimum(size, 1))
+    pieces = []
+
+    def cut(leaf: Any) -> Any:
+        if not _has_rows(leaf):
+            return leaf
+        pieces.append(_rows(leaf, start, taken))
+        return pieces[-1]
+
+    inputs = tf.nest.map_structure(cut, batch)
+    fraction = rows / size if known else tf.cast(rows / tf.maximum(size, 1), tf.float32)
+    return Shard(inputs, rows, fraction, has_rows, tf.nest.flatten(pieces, expand_composites=True))
+
+
+def _rows(value: Any, start: Any, count: Any) -> Any:
+    shape = tf.TensorShape([count if isinstance(count, int) else None]).concatenate(value.shape[1:])
+    if isinstance(value, tf.SparseTensor):
+        rest = value.dense_shape[1:]
+        begin = tf.concat([[tf.cast(start, tf.int64)], tf.zeros_like(rest)], 0)
+        piece = tf.sparse.slice(value, begin, tf.concat([[tf.cast(count, tf.int64)], rest], 0))
+    else:
+        piece = value[start : start + count]
+    if not isinstance(piece, tf.RaggedTensor):
+        piece.set_shape(shape)
+    return piece
+
+
+def _batch_size(named: Mapping[str, Any]) -> tuple[int | tf.Tensor, list[tf.Operation]]:
+    """The size that all tensors must share, and the checks that have to wait for a run."""
+    problem = "replicate_model_fn: every tensor but a scalar must have the same batch size, got"
+    static = {name: value.shape[:1].num_elements() for name, value in named.items()}
+    known = {name: size for name, size in static.items() if size is not None}
+    if len(set(known.values())) > 1:
+        raise ValueError(f"{problem} {known}.")
+    sizes = {name: known[name] if name in known else _size(named[name]) for name in named}
+    first = next(iter(known or sizes))
+    checks = [
+        tf.raw_ops.Assert(
+            condition=tf.equal(size, sizes[first]), data=[problem, first, sizes[first], name, size]
+        )
+        for name, size in sizes.items()
+        if name != first and name not in known
+    ]
+    return sizes[first], checks
+
+
+def _size(value: Any) -> tf.Tensor:
+    return value.nrows(tf.int32) if isinstance(value, tf.RaggedTensor) else tf.shape(value)[0]
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, tf.Tensor | tf.SparseTensor | tf.RaggedTensor) and leaf.shape.rank != 0
+
+
+def _named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if not tf.nest.is_nested(value):
+        yield name, value
+        return
+    parts = value if isinstance(value, list | tuple) else tf.nest.flatten(value)
+    for key, part in value.items() if isinstance(value, Mapping) else enumerate(parts):
+        yield from _named_leaves(part, f"{name}[{key!r}]" if name else key)
