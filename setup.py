@@ -6,7 +6,7 @@ from setuptools import setup
 
 # A top-level `export` would collide with users' own modules, so only the root is installed.
 MAPPED = {f"estimator_heads.{name}": name for name in ("heads", "replicated", "export")}
-NESTED = [f"estimator_heads.{name}" for name in ("metrics", "specs", "runner", "training")]
+NESTED = [f"estimator_heads.{name}" for name in ("metrics", "specs", "tpu", "runner", "training")]
 
 setup(
     name="estimator-heads",

@@ -112,7 +112,9 @@ class MultiCase(Case):
 
     def _parts(self, sample):
         features, logits, labels = sample
-        return Sample(features, logits[:, :1], labels["a"]), Sample(features, logits[:, 1:], labels["b"])
+        return Sample(features, logits[:, :1], labels["a"]), Sample(
+            features, logits[:, 1:], labels["b"]
+        )
 
     def loss(self, sample, *args, **options):
         a, b = self._parts(sample)

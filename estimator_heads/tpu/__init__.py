@@ -1,0 +1,1 @@
+"""Checks, without a TPU, that a `model_fn` would run on one."""
