@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from estimator_heads import compat
@@ -37,6 +38,10 @@ class Deferred(NamedTuple):
     finish: Callable[[Metrics, Any], Any]
 
 
+def _snapshot(value: Any) -> Any:
+    return value.copy() if isinstance(value, list | np.ndarray) else value
+
+
 _Head = compat.estimator_class("Head")
 
 
@@ -59,7 +64,11 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         head = object.__new__(cls)
-        head.constructor_arguments = (args, kwargs)
+        # Copied, so that a list which the caller goes on to change is still saved as it was.
+        head.constructor_arguments = (
+            tuple(map(_snapshot, args)),
+            {name: _snapshot(value) for name, value in kwargs.items()},
+        )
         return head
 
     @property
