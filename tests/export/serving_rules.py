@@ -56,6 +56,8 @@ def served(directory):
     config = v1.ConfigProto(device_count={"CPU": 1}, allow_soft_placement=False)
     with tf.Graph().as_default(), v1.Session(config=config) as session:
         model = v1.saved_model.load(session, ["serve"], os.fsdecode(directory))
+        # Not a signature: where `tf.saved_model.save` names the op that the loader runs first.
+        model.signature_def.pop("__saved_model_init_op", None)
         yield Served(session, model.signature_def)
 
 
