@@ -21,6 +21,10 @@ class Checkpoints:
         every: Saves after this many batches of an epoch, as well as at its end.
         keep: How many checkpoints to keep.
 
+    Attributes:
+        epoch: How many epochs are finished.
+        batch: How many batches of the next epoch the model has trained on.
+
     Example:
         ```
         checkpoints = Checkpoints(model, "run")
@@ -54,25 +58,15 @@ class Checkpoints:
         )
         self._manager = tf.train.CheckpointManager(self._checkpoint, os.fspath(directory), keep)
         if latest := self._manager.latest_checkpoint:
-            with self._strategy.scope():
-                self._checkpoint.restore(latest).assert_existing_objects_matched()
+            self._restore(latest)
+        self.epoch, self.batch = map(int, self._place.numpy())
         self._check_workers_agree()
-
-    @property
-    def epoch(self) -> int:
-        """How many epochs are finished."""
-        return int(self._place.numpy()[0])
-
-    @property
-    def batch(self) -> int:
-        """How many batches of the next epoch the last checkpoint had trained on."""
-        return int(self._place.numpy()[1])
 
     def belongs_to(self, model: HeadModel) -> bool:
         return model is self.model and model.optimizer is self._optimizer
 
-    def save(self, epoch: int, batch: int) -> None:
-        """Records the model as of this place in the data. Every worker must call it."""
+    def save(self) -> None:
+        """Writes a checkpoint now. Every worker must call it."""
         for variable in self.model.weights:
             value = tf.convert_to_tensor(compat.tf_variable(variable))
             if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
@@ -80,12 +74,22 @@ class Checkpoints:
                     f"Checkpoints: {getattr(variable, 'path', variable.name)} holds NaN, so "
                     "nothing was saved. The earlier checkpoints are intact."
                 )
-        self._place.assign([epoch, batch])
+        self._place.assign([self.epoch, self.batch])
         if workers.is_chief(self._strategy):
             self._manager.save()
         else:
             with workers.scratch_path() as path:
                 self._checkpoint.save(path)
+
+    def _restore(self, path: str) -> None:
+        try:
+            with self._strategy.scope():
+                self._checkpoint.restore(path).assert_existing_objects_matched()
+        except (AssertionError, ValueError) as error:
+            raise ValueError(
+                f"Checkpoints: directory must hold checkpoints of this model and optimizer, "
+                f"got {path!r}: {error!s:.300}"
+            ) from error
 
     def _check_workers_agree(self) -> None:
         """Workers that restored different checkpoints would train different models."""

@@ -53,20 +53,23 @@ def train_epoch(
         raise ValueError("train_epoch: model has no optimizer. Call model.compile(optimizer=...).")
     if checkpoints and not checkpoints.belongs_to(model):
         raise ValueError("train_epoch: checkpoints must be of this model, made after compile().")
-    tally, skipped = model.step.tally, checkpoints.batch if checkpoints else 0
-    logged_step, logged_sums = _global_step(model), 0.0
+    step, skipped = model.step, checkpoints.batch if checkpoints else 0
+    logged_step, previous = _global_step(model), 0.0
     for done, batch in epoch.batches(skipped):
         # Saving before a batch, not after one, leaves a resumed epoch something to report.
         if checkpoints and done > skipped and done % checkpoints.every == 0:
-            checkpoints.save(checkpoints.epoch, done)
+            checkpoints.save()
         sums = epoch.run(batch, training=True)
-        step = _global_step(model)
-        if step != logged_step and step % log_every == 0:
-            epoch.write(tally.mean_losses(sums - logged_sums))
-            logged_step, logged_sums = step, sums
+        if checkpoints:
+            checkpoints.batch = done + 1
+        step.unlogged, previous = step.unlogged + (sums - previous), sums
+        if (now := _global_step(model)) != logged_step and now % log_every == 0:
+            epoch.write(step.tally.mean_losses(step.unlogged))
+            logged_step, step.unlogged = now, 0.0
     results = epoch.finish(prefix="epoch/")
     if checkpoints:
-        checkpoints.save(checkpoints.epoch + 1, 0)
+        checkpoints.epoch, checkpoints.batch = checkpoints.epoch + 1, 0
+        checkpoints.save()
     return results
 
 
@@ -114,7 +117,9 @@ class _Epoch:
     def batches(self, skipped: int = 0) -> Iterator[tuple[int, Any]]:
         """Each batch, after the number of batches before it."""
         self._model.reset_metrics()
-        for done, batch in enumerate(itertools.islice(self._dataset, skipped, self._steps), skipped):
+        for done, batch in enumerate(
+            itertools.islice(self._dataset, skipped, self._steps), skipped
+        ):
             self._done = done + 1
             yield done, batch
 

@@ -51,7 +51,6 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         self.body, self.head = body, adopted("HeadModel", head)
         self.metrics_every_step = metrics_every_step
         self.step = Step(self)
-        self._compiled_call: Callable[[Any], Any] | None = None
         # Every replica returns the results of all, and Keras 2 would add those up.
         self.distribute_reduction_method = "first"
         self.built = body.built
@@ -87,9 +86,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
             options["weighted_metrics"] = []  # Or it warns that `sample_weight` goes unused.
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=jit, **options)
-        self.step.forget_traces()
-        xla = tf.function(lambda x: self(x, training=False), jit_compile=True, reduce_retracing=True)
-        self._compiled_call = (lambda x: xla(x)) if jit else None  # Hidden from SavedModels.
+        self.step.start_over(bool(self.jit_compile))
 
     # Steps.
 
@@ -104,11 +101,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
 
     def predict_step(self, data: Any) -> Predictions:
         features = tf.keras.utils.unpack_x_y_sample_weight(data)[0]
-        if self._compiled_call is None:
-            logits = self(features, training=False)
-        else:
-            logits = self._compiled_call(inputs.for_body(self.body, self.head, features, self.dtype))
-        return reports.sortable(self.head.served_predictions(features, logits))
+        return reports.sortable(self.head.served_predictions(features, self.step.logits(features)))
 
     def _step_logs(self) -> dict[str, tf.Tensor]:
         tally, wanted = self.step.tally, self.metrics_every_step
@@ -151,7 +144,9 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         batch = self._split(x, y, sample_weight)
-        return self._report(super().train_on_batch(*batch, return_dict=True, **options), return_dict)
+        return self._report(
+            super().train_on_batch(*batch, return_dict=True, **options), return_dict
+        )
 
     def test_on_batch(
         self,
@@ -166,7 +161,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         return self._report(super().test_on_batch(*batch, return_dict=True, **options), return_dict)
 
     def predict(self, *args: Any, **options: Any) -> Predictions:
-        with compat.without_jit(self):  # Only the body is compiled: XLA has no class names.
+        with compat.without_jit(self):  # The step compiles the body alone.
             return reports.as_keyed_by_head(super().predict(*args, **options))
 
     def predict_on_batch(self, x: Any) -> Predictions:

@@ -6,6 +6,7 @@ then its descriptions are replaced with ours.
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,9 @@ from estimator_heads.export import atomic
 from estimator_heads.export.outputs import SignatureDef
 from estimator_heads.export.signatures import build_all_signature_defs, with_default
 from estimator_heads.training import workers
+
+_Field = tuple[Any, str]
+"""A protocol buffer, and the name of one of its fields."""
 
 
 def export(
@@ -57,7 +61,7 @@ def _trace(model: Any, receiver_fn: Callable[[], Any]) -> tuple[Any, dict[str, S
                 f"ServingInputReceiver, got {receiver_fn if receiver is None else receiver!r}."
             )
         features, fed, alternatives = receiver  # type: ignore[misc]
-        logits = tf.function(lambda: model(features, training=False))()
+        logits = tf.function(lambda: model(features, training=False), autograph=False)()
         outputs = model.head.export_outputs(model.head.served_predictions(features, logits))
         signatures.update(build_all_signature_defs(fed, with_default(outputs), alternatives))
 
@@ -67,16 +71,16 @@ def _trace(model: Any, receiver_fn: Callable[[], Any]) -> tuple[Any, dict[str, S
 def _function(traced: Any, signature: SignatureDef) -> Any:
     """The part of the graph that a signature runs, as a function of dense tensors by key."""
     feeds, fetches = (
-        {key: traced.graph.get_tensor_by_name(getattr(*field)) for key, field in _tensors(side)}
-        for side in (signature.inputs, signature.outputs)
+        {key: traced.graph.get_tensor_by_name(getattr(*field)) for key, field in fields.items()}
+        for fields in (_input_fields(signature), dict(_fields(signature.outputs)))
     )
     pruned = traced.prune(list(feeds.values()), fetches)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype, key) for key, tensor in feeds.items()]
     return tf.function(lambda *fed: pruned(*fed), autograph=False).get_concrete_function(*specs)
 
 
-def _tensors(infos: Mapping[str, Any]) -> Iterator[tuple[str, tuple[Any, str]]]:
-    """Each dense tensor's key, and the message and field that hold its name in the graph."""
+def _fields(infos: Mapping[str, Any]) -> Iterator[tuple[str, _Field]]:
+    """Each dense tensor's key, and where the signature holds its name in the graph."""
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             for part in ("indices", "values", "dense_shape"):
@@ -88,6 +92,17 @@ def _tensors(infos: Mapping[str, Any]) -> Iterator[tuple[str, tuple[Any, str]]]:
             yield key, (info, "name")
 
 
+def _input_fields(signature: SignatureDef) -> dict[str, _Field]:
+    """`_fields` of the inputs, under distinct keys that can name a function's arguments."""
+    fields: dict[str, _Field] = {}
+    for key, field in _fields(signature.inputs):
+        argument = re.sub(r"[^\w./-]", "_", key, flags=re.ASCII)
+        while argument.lower() in map(str.lower, fields):
+            argument += "_"
+        fields[argument] = field
+    return fields
+
+
 def _describe(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
     """Puts our signatures in the file, pointed at the tensors of the functions that were saved."""
     path = os.path.join(directory, "saved_model.pb")
@@ -95,9 +110,10 @@ def _describe(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
         saved = saved_model_pb2.SavedModel.FromString(file.read())
     for name, ours in signatures.items():
         theirs = saved.meta_graphs[0].signature_def[name]
-        for wanted, made in ((ours.inputs, dict(theirs.inputs)), (ours.outputs, theirs.outputs)):
-            for key, field in _tensors(wanted):
-                setattr(*field, made[key].name)
+        for key, field in _input_fields(ours).items():
+            setattr(*field, theirs.inputs[key].name)
+        for key, field in _fields(ours.outputs):
+            setattr(*field, theirs.outputs[key].name)
         theirs.CopyFrom(ours)
     with tf.io.gfile.GFile(path, "wb") as file:
         file.write(saved.SerializeToString(deterministic=True))

@@ -47,7 +47,11 @@ class Tally:
         self._all_results = tf.function(self.metric_results, autograph=False)
 
     def add_losses(
-        self, total: tf.Tensor, by_tag: Mapping[str, tf.Tensor], rows: tf.Tensor, all_rows: tf.Tensor
+        self,
+        total: tf.Tensor,
+        by_tag: Mapping[str, tf.Tensor],
+        rows: tf.Tensor,
+        all_rows: tf.Tensor,
     ) -> None:
         """Adds a replica's share of a step's losses; it had `rows` of the step's `all_rows`."""
         penalty = {self._penalty_key: v for tag, v in by_tag.items() if tag.startswith(_PENALTY)}
@@ -58,7 +62,7 @@ class Tally:
         self.losses.add(Packed(tf.range(self.losses.layout.size), values))
 
     def mean_losses(self, sums: tf.Tensor) -> dict[str, tf.Tensor]:
-        """The losses by key, from a `losses.state()` or the difference of two."""
+        """The losses by key, from a `losses.state()` or any sum of its increments."""
         means = self.losses.layout.results(sums)
         return {k: v for k, v in means.items() if self._has_penalty or k != self._penalty_key}
 
