@@ -21,8 +21,7 @@ def publishing(directory: Path) -> Iterator[str]:
     directory = os.fsdecode(directory).rstrip("/")
     if tf.io.gfile.exists(directory) and tf.io.gfile.listdir(directory):
         raise FileExistsError(f"An export needs a new or empty directory, got {directory!r}.")
-    # Not a number, which TensorFlow Serving would take for a version.
-    staging = os.path.join(os.path.dirname(directory), f"temp-{uuid.uuid4().hex}")
+    staging = _unserved_sibling(directory)
     tf.io.gfile.makedirs(staging)
     try:
         yield staging
@@ -30,6 +29,12 @@ def publishing(directory: Path) -> Iterator[str]:
     finally:
         if tf.io.gfile.exists(staging):
             tf.io.gfile.rmtree(staging)
+
+
+def withdraw(directory: str) -> None:
+    """Deletes an export, which disappears in one step too."""
+    tf.io.gfile.rename(directory, doomed := _unserved_sibling(directory))
+    tf.io.gfile.rmtree(doomed)
 
 
 def versions(base: Path) -> list[str]:
@@ -44,3 +49,8 @@ def next_version(base: Path) -> str:
     """A path in `base` named for the time in seconds, or later than its newest export."""
     newest = max((int(os.path.basename(path)) for path in versions(base)), default=0)
     return os.path.join(os.fsdecode(base), str(max(int(time.time()), newest + 1)))
+
+
+def _unserved_sibling(directory: str) -> str:
+    # Not a number, which TensorFlow Serving would take for a version.
+    return os.path.join(os.path.dirname(directory), f"temp-{uuid.uuid4().hex}")

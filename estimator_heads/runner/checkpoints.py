@@ -12,7 +12,6 @@ from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.strategies import Vote
 
 _train = tf.compat.v1.train
-Session = tf.compat.v1.Session
 
 
 def recorded(model_dir: str) -> list[str]:
@@ -54,7 +53,7 @@ class RefuseDiverged(_train.CheckpointSaverListener):  # type: ignore[misc, name
                 self._counts[variable.name] = tf.math.count_nonzero(~tf.math.is_finite(variable))
         self._at_start: dict[str, int] | None = None  # A model may hold infinities as a mask.
 
-    def before_save(self, session: Session, global_step_value: int) -> None:
+    def before_save(self, session: Any, global_step_value: int) -> None:
         counts = session.run(self._counts)
         self._at_start = self._at_start or counts
         if diverged := [name for name in counts if counts[name] > self._at_start[name]]:
@@ -82,7 +81,7 @@ class SaveCheckpoints(_train.SessionRunHook):  # type: ignore[misc, name-defined
         for listener in self._listeners:
             listener.begin()
 
-    def after_create_session(self, session: Session, coord: Any) -> None:
+    def after_create_session(self, session: Any, coord: Any) -> None:
         config = self._config
         if config.is_chief and config.checkpoint_save_graph_def:
             graph_def = session.graph.as_graph_def(add_shapes=True)
@@ -100,13 +99,13 @@ class SaveCheckpoints(_train.SessionRunHook):  # type: ignore[misc, name-defined
         if due and self._save(session):
             run_context.request_stop()
 
-    def end(self, session: Session) -> None:
+    def end(self, session: Any) -> None:
         if self._unsaved:
             self._save(session)
         for listener in self._listeners:
             listener.end(session, session.run(self._step))
 
-    def _save(self, session: Session, write: bool = True) -> bool:
+    def _save(self, session: Any, write: bool = True) -> bool:
         """Returns whether a listener asks to stop."""
         step = session.run(self._step)
         self._timer.update_last_triggered_step(step)
@@ -118,7 +117,7 @@ class SaveCheckpoints(_train.SessionRunHook):  # type: ignore[misc, name-defined
         answers = [listener.after_save(session, step) for listener in self._listeners]
         return any(answers)
 
-    def _write(self, session: Session, step: int) -> None:
+    def _write(self, session: Any, step: int) -> None:
         config, save = self._config, self._scaffold.saver.save
         if not config.is_chief:  # Reading batch norm's statistics takes every synchronous worker.
             with tempfile.TemporaryDirectory() as scratch:

@@ -12,17 +12,17 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.export import atomic
-from estimator_heads.runner import arguments, checkpoints, events, loops, saved_models, sessions
-from estimator_heads.runner.inputs import InputFn
+from estimator_heads.runner import arguments, checkpoints, loops, saved_models, sessions
+from estimator_heads.runner.inputs import InputFn, check_input_fn
 from estimator_heads.runner.models import Model, warm_source
 from estimator_heads.runner.run_config import RunConfig, one_model_dir
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
 from estimator_heads.specs.metric_ops import as_pairs
+from estimator_heads.specs.model_fn import call_model_fn
 from estimator_heads.specs.modes import ModeKeys
 
 _Self = TypeVar("_Self", bound="Estimator")
-_ANY_SPEC = (EstimatorSpec, compat.estimator_class("EstimatorSpec", EstimatorSpec))
 
 
 class Estimator:
@@ -59,7 +59,7 @@ class Estimator:
         self._model_fn = model_fn
         self._config = _completed(config or RunConfig(), model_dir)
         self._model_dir: str = self._config.model_dir
-        self._params = copy.deepcopy({} if params is None else params)
+        self._params: Any = copy.deepcopy({} if params is None else params)
         self._warm_start_settings = warm_start_from
 
     @property
@@ -207,9 +207,7 @@ class Estimator:
         return Model(mode, spec_fn, self.config, checkpoint, self._warm_start_settings)
 
     def _source(self, input_fn: InputFn, mode: str) -> Callable[..., Any]:
-        arguments.check_function(
-            "input_fn", input_fn, ["mode", "params", "config", "input_context"]
-        )
+        check_input_fn(input_fn)
         return functools.partial(self._call_input_fn, input_fn, mode)
 
     def _params_for(self, mode: str) -> Any:
@@ -220,22 +218,16 @@ class Estimator:
         return arguments.call(input_fn, **offered, input_context=input_context)
 
     def _call_model_fn(self, features: Any, labels: Any, mode: str, config: Any) -> EstimatorSpec:
-        if labels is not None and "labels" not in arguments.argument_names(self._model_fn):
-            raise ValueError(f"model_fn must take labels, as input_fn gives them: {labels!r}.")
-        offered = {"mode": mode, "params": self._params_for(mode), "config": config}
-        spec = arguments.call(self._model_fn, features=features, labels=labels, **offered)
-        if hasattr(spec, "as_estimator_spec"):
-            spec = spec.as_estimator_spec()
-        if not isinstance(spec, _ANY_SPEC):
-            raise ValueError(f"model_fn must return an EstimatorSpec, got {spec!r}.")
-        return EstimatorSpec(**spec._asdict() | {"mode": mode})
+        spec = call_model_fn(self._model_fn, features, labels, mode, self._params_for(mode), config)
+        return spec if spec.mode == mode else EstimatorSpec(mode, *spec[1:])
 
 
 def _completed(config: Any, model_dir: atomic.Path | None) -> RunConfig:
     """The config with a directory and session settings."""
     if isinstance(config, compat.estimator_class("RunConfig", RunConfig)) and compat.HAS_ESTIMATOR:
         names = [field.name for field in dataclasses.fields(RunConfig)]
-        config = RunConfig(**{name: getattr(config, name, None) for name in names})
+        settings: dict[str, Any] = {name: getattr(config, name, None) for name in names}
+        config = RunConfig(**settings)
     if not isinstance(config, RunConfig):
         raise ValueError(f"config must be a RunConfig, got {config!r}.")
     if not (directory := one_model_dir(model_dir, config.model_dir)):

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads.runner import arguments
+
 Hook = tf.compat.v1.train.SessionRunHook
 InputFn = Callable[..., Any]
 
@@ -21,6 +23,10 @@ class StartIterator(Hook):  # type: ignore[misc, valid-type]
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: Any) -> None:
         session.run(self._initializer)
+
+
+def check_input_fn(input_fn: Any) -> None:
+    arguments.check_function("input_fn", input_fn, ["mode", "params", "config", "input_context"])
 
 
 def read(source: Any) -> tuple[Any, Any, list[Any]]:
