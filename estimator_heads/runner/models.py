@@ -50,8 +50,7 @@ class Model:
         """The spec, fed by an input function, and the hooks that start the input."""
         with _building, compat.fresh_keras_names(), keras_graphs.driven_optimizers() as steps:
             if tf.distribute.has_strategy():
-                strategy = tf.distribute.get_strategy()
-                spec, hooks = strategies.replicated_spec(strategy, source_fn, self.spec_fn)
+                spec, hooks = strategies.replicated_spec(self.config, source_fn, self.spec_fn)
             else:
                 with tf.device("/cpu:0"):
                     source = source_fn()

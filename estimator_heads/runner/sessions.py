@@ -37,6 +37,8 @@ def session_config(config: RunConfig) -> tf.compat.v1.ConfigProto:
     if proto is None:
         proto = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         proto.graph_options.rewrite_options.meta_optimizer_iterations = "ONE"
+        cpus = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0])
+        proto.device_count.update({"CPU": len(cpus)} if cpus else {})
     if config.num_ps_replicas and config.task_type != "ps" and not proto.device_filters:
         # Otherwise a trainer waits for all the others, and fails when one of them does.
         proto.device_filters.extend(["/job:ps", f"/job:{config.task_type}/task:{config.task_id}"])

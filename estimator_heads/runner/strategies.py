@@ -30,30 +30,32 @@ def check(strategy: Any, workers: int, parameter_servers: int) -> None:
 
 
 def replicated_spec(
-    strategy: tf.distribute.Strategy,
+    config: Any,
     dataset_fn: Callable[[tf.distribute.InputContext], Any],
     spec_fn: Callable[[Any, Any], EstimatorSpec],
 ) -> tuple[EstimatorSpec, list[Any]]:
     """One spec that trains every replica on a batch of its own, and the input's hooks."""
-
-    def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        if not isinstance(result := dataset_fn(context), tf.data.Dataset):
-            raise ValueError(
-                f"With train_distribute, input_fn must give a Dataset, got {result!r}."
-            )
-        return result
-
-    iterator = strategy.make_input_fn_iterator(dataset)
+    strategy = config.train_distribute
+    replicas = strategy.num_replicas_in_sync
+    context = tf.distribute.InputContext(
+        config.num_worker_replicas, config.global_id_in_cluster, replicas
+    )
+    with tf.device("/cpu:0"):
+        dataset = dataset_fn(context)
+        if not isinstance(dataset, tf.data.Dataset):
+            raise ValueError(f"With train_distribute, input_fn must give a Dataset, got {dataset}.")
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
+        batches = iter(_next_batches(iterator))
     specs = []
 
-    def replica(batch: Any) -> tuple[Any, Any]:
-        specs.append(spec_fn(*inputs.features_and_labels(batch)))
-        return specs[-1].loss, specs[-1].train_op
+    def replica() -> tuple[Any, Any]:  # The replicas start one after another.
+        specs.append(spec := spec_fn(*inputs.features_and_labels(next(batches))))
+        return spec.loss, spec.train_op
 
     with compat.scaling_mean_losses(strategy):
-        losses, train_ops = strategy.extended.call_for_each_replica(replica, (iterator.get_next(),))
+        losses, train_ops = strategy.extended.call_for_each_replica(replica)
     first, is_mean = specs[0], compat.optimizer_scaled_the_loss()
-    if not is_mean and first.loss.op.type == "Mean" and strategy.num_replicas_in_sync > 1:
+    if not is_mean and first.loss.op.type == "Mean" and replicas > 1:
         tf.get_logger().warning(
             "The loss is each replica's mean, and a Keras optimizer adds the replicas' gradients "
             "up. Use a head, or tf.nn.compute_average_loss."
@@ -63,19 +65,42 @@ def replicated_spec(
     return first._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
 
 
+def _next_batches(iterator: Any) -> list[Any]:
+    """A batch for each local replica, in order. The input ends for all when it ends for one.
+
+    The strategies' own v1 iterator can deadlock on a machine with few cores.
+    """
+    optionals, present = [], list[tf.Tensor]()
+    for _ in tf.distribute.get_strategy().extended.worker_devices:
+        with tf.control_dependencies(present):
+            optionals.append(iterator.get_next_as_optional())
+        present.append(optionals[-1].has_value())
+    ended = _on_any_worker(~tf.reduce_all(present))
+    raise_out_of_range = tf.compat.v1.data.make_one_shot_iterator(tf.data.Dataset.range(0)).get_next
+    checked = tf.cond(ended, raise_out_of_range, lambda: tf.constant(0, tf.int64))
+    with tf.control_dependencies([checked]):
+        return [optional.get_value() for optional in optionals]
+
+
+def _on_any_worker(yes: tf.Tensor) -> tf.Tensor:
+    """Whether any synchronous worker says yes. Without such workers, `yes` itself."""
+    strategy = tf.distribute.get_strategy()
+    replicas = strategy.num_replicas_in_sync
+    if replicas == 1 or replicas == len(strategy.extended.worker_devices):
+        return yes
+    votes = strategy.extended.call_for_each_replica(tf.cast, (yes, tf.float32))
+    return strategy.reduce("sum", votes, axis=None) > 0
+
+
 class Vote:
-    """Says whether any synchronous worker says yes. All of them must ask at the same point."""
+    """Asks whether any synchronous worker says yes. All of them must ask at the same point."""
 
     def __init__(self) -> None:
-        strategy = tf.distribute.get_strategy()
-        self._yes, self._count = tf.compat.v1.placeholder(tf.float32, []), None
-        replicas = strategy.num_replicas_in_sync
-        if replicas > 1 and replicas > len(strategy.extended.worker_devices):
-            votes = strategy.extended.call_for_each_replica(tf.identity, (self._yes,))
-            self._count = strategy.reduce("sum", votes, axis=None)
+        self._mine = tf.compat.v1.placeholder(tf.bool, [])
+        self._any = _on_any_worker(self._mine)
 
     def __call__(self, session: tf.compat.v1.Session, yes: bool) -> bool:
-        return yes if self._count is None else bool(session.run(self._count, {self._yes: yes}))
+        return yes if self._any is self._mine else bool(session.run(self._any, {self._mine: yes}))
 
 
 class StopTogether(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
