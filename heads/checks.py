@@ -35,7 +35,8 @@ class Checks:
         if compat.in_xla():
             self._passed.append(passed)
         elif values.dtype == tf.string:
-            self.confirm(passed, f"{expectation}, got", tf.gather_nd(values, tf.where(~valid)))
+            flat, places = tf.reshape(values, [-1]), tf.where(tf.reshape(~valid, [-1]))
+            self.confirm(passed, f"{expectation}, got", tf.gather_nd(flat, places))
         else:
             lowest = -math.inf if values.dtype.is_floating else values.dtype.min
             offender = tf.reduce_max(tf.where(valid, tf.constant(lowest, values.dtype), values))

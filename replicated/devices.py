@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.specs import graphs
 
 HOST = "/device:CPU:0"
 
@@ -40,7 +41,11 @@ def device_name(argument: str, device: Any) -> str:
 
 
 def place(op: tf.Operation, device: str) -> str:
-    """`device`, unless the model chose another or the op belongs on the host."""
+    """`device`, unless the model chose another, or the op belongs with a variable or on the host."""
+    handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
+    if handles and op.type not in graphs.CALLS | {"While"}:
+        # It runs there anyway, and the gradient ops that follow it must be told the truth.
+        return str(handles[0].device)
     spec = tf.DeviceSpec.from_string(device)
     if spec.device_type == "GPU":
         has_strings = any(tensor.dtype == tf.string for tensor in (*op.inputs, *op.outputs))

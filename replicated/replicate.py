@@ -55,6 +55,9 @@ def replicate_model_fn(
         def build(features: Any, labels: Any) -> EstimatorSpec:
             return call_model_fn(model_fn, features, labels, mode, params, config)
 
+        if mode == ModeKeys.PREDICT and config is not None and _is_fed(features):
+            # An Estimator is exporting. Towers would tie the model to this machine's devices.
+            return build(features, labels)
         with tf.device(placement.HOST), tf.name_scope("split"):
             batch = {"features": features, "labels": labels}
             shards = split(batch, len(names)) if len(names) > 1 else []
@@ -70,6 +73,13 @@ def replicate_model_fn(
             return _merged(towers, specs)
 
     return replicated_model_fn
+
+
+def _is_fed(features: Any) -> bool:
+    """Whether the features come from placeholders, as a serving receiver's do."""
+    tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(features, expand_composites=True))
+    sources = {op.type for op in graphs.ancestors(tensor.op for tensor in tensors)}
+    return "IteratorGetNext" not in sources and any("Placeholder" in kind for kind in sources)
 
 
 def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:

@@ -64,10 +64,13 @@ class Accumulator:
     def state(self) -> tf.Tensor:
         """The totals of all replicas, `[layout.size]`."""
         context = tf.distribute.get_replica_context()
+        # Not `read_value`, which a distributed variable refuses within Keras 2's `result`.
         if tf.distribute.has_strategy() and context is not None:
-            state = context.all_reduce("sum", self.variable.read_value())
+            handle, dtype = self.variable.handle, self.variable.dtype
+            own = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+            state = context.all_reduce("sum", own)
         else:
-            state = self.variable.read_value()
+            state = tf.convert_to_tensor(self.variable)
         if not self._compensated:
             return state
         total, error = tf.unstack(state if compat.in_xla() else tf.cast(state, tf.float64))

@@ -21,7 +21,10 @@ def predicted_class(batch: Batch) -> tf.Tensor:
 
 def correctness(batch: Batch) -> tf.Tensor:
     """How much of each row's label is on its predicted class, `[rows, 1]`."""
-    return _label_share(batch, batch.shared(predicted_class))
+    predicted = batch.shared(predicted_class)
+    if batch.labels.dtype.is_integer:
+        return tf.cast(tf.equal(predicted, batch.labels), tf.float32)
+    return tf.gather(batch.shared(_label_shares)[1], predicted, batch_dims=1)
 
 
 def _class_scores(batch: Batch) -> tf.Tensor:
@@ -38,12 +41,6 @@ def _label_shares(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         shares = tf.concat([1 - shares, shares], 1)
     ids = tf.range(batch.task.classes, dtype=tf.int64)
     return tf.broadcast_to(ids, tf.shape(shares)), shares
-
-
-def _label_share(batch: Batch, ids: tf.Tensor) -> tf.Tensor:
-    if batch.labels.dtype.is_integer:
-        return tf.cast(tf.equal(ids, batch.labels), tf.float32)
-    return tf.gather(batch.shared(_label_shares)[1], ids, batch_dims=1)
 
 
 def _class_tallies(batch: Batch) -> Sums:
@@ -93,9 +90,18 @@ class TopKAccuracy(WeightedMean):
         return super().objection(task) or too_large or None
 
     def sums(self, batch: Batch) -> Sums:
-        from_the_end = tf.math.top_k(tf.reverse(_class_scores(batch), [1]), self.k).indices
-        ids = batch.task.classes - 1 - tf.cast(from_the_end, tf.int64)
-        return {"total": batch.total(_label_share(batch, ids)), "weight": batch.weight}
+        # Ties are settled here, since devices differ in how `top_k` orders them.
+        scores = _class_scores(batch)
+        last = tf.math.top_k(scores, self.k).values[:, -1:]
+        above, tied = (
+            tf.cast(scores > last, tf.float32),
+            tf.cast(tf.equal(scores, last), tf.float32),
+        )
+        room = self.k - tf.reduce_sum(above, 1, keepdims=True)
+        chosen = above + tied * tf.cast(tf.cumsum(tied, 1, reverse=True) <= room, tf.float32)
+        ids, shares = batch.shared(_label_shares)
+        hits = shares * tf.gather(chosen, ids, batch_dims=1)
+        return {"total": batch.total(hits), "weight": batch.weight}
 
 
 class _Tallied(Metric):

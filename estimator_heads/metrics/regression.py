@@ -61,7 +61,7 @@ class R2(Metric):
             "offset": offset,
             "centre": weighted_centre,
             "offset_squared": batch.total(tf.square(offsets), axis=0),
-            "cross": 2 * centre * offset,
+            "cross": 2 * _pieces(offset)[:, None] * centre_pieces,
             "centre_squared": weighted_centre[:, :, None] * centre_pieces,
         }
 
@@ -69,7 +69,7 @@ class R2(Metric):
         total = tf.reduce_sum(sums["centre"], [0, 1]) + sums["offset"]
         squares = tf.reduce_sum(sums["centre_squared"], [0, 1, 2])
         spread = squares - ratio(total * total, sums["weight"])
-        spread += sums["cross"] + sums["offset_squared"]
+        spread += tf.reduce_sum(sums["cross"], [0, 1]) + sums["offset_squared"]
         varies = spread > squares * 2e-14  # Less is rounding: float32 labels are not that fine.
         scores = tf.where(varies, 1 - sums["errors"] / spread, float("nan") * spread)
         return tf.reduce_mean(scores)

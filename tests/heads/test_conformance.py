@@ -213,7 +213,7 @@ def shifted_model(case, head, method="create_estimator_spec", penalised=True):
     """Logits are a feature plus a trainable bias."""
 
     def model_fn(features, labels, mode, params):
-        bias = v1.get_variable("bias", initializer=tf.zeros([head.logits_dimension]))
+        bias = v1.get_variable("bias", [head.logits_dimension], initializer=v1.zeros_initializer)
         return getattr(head, method)(
             features,
             mode,
