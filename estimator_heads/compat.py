@@ -254,12 +254,30 @@ def tracing_for_export(root: Any) -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def fresh_keras_names() -> Iterator[None]:
-    """Has Keras 3 name layers from the start, without the rest of what `clear_session` drops."""
-    state = sys.modules.get("keras.src.backend.common.global_state")
-    with contextlib.ExitStack() as stack:
-        # The global seed generator holds a variable, which belongs to one graph.
-        for name in ("object_name_uids", "global_seed_generator") if state else ():
-            stack.enter_context(_replaced(state.GLOBAL_STATE_TRACKER, name, None))  # type: ignore[union-attr]
+    """Has Keras 3 name layers from the start, and variables after their layers alone.
+
+    `clear_session` would also drop the dtype policy. And every call of a layer uses up a name
+    scope, so that the second `Dense` would own `dense_1_1/kernel`, or not, depending on the mode.
+    """
+    if "keras.src.backend.common.global_state" not in sys.modules:
+        yield
+        return
+    from keras.src import backend
+    from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
+
+    enter = backend.name_scope.__enter__
+
+    def enter_as_named(scope: Any) -> Any:
+        if not tf.executing_eagerly():
+            path = f"{tf.get_current_name_scope()}/{scope.name}/"
+            scope._tf_name_scope = tf.name_scope(path.lstrip("/"))
+        return enter(scope)
+
+    with (
+        _replaced(backend.name_scope, "__enter__", enter_as_named),
+        _replaced(GLOBAL_STATE_TRACKER, "object_name_uids", None),
+        _replaced(GLOBAL_STATE_TRACKER, "global_seed_generator", None),  # Its variable has a graph.
+    ):
         yield
 
 

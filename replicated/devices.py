@@ -41,7 +41,7 @@ def device_name(argument: str, device: Any) -> str:
 
 
 def place(op: tf.Operation, device: str) -> str:
-    """`device`, unless the model chose another, or the op belongs with a variable or on the host."""
+    """`device`, unless the model chose another or the op belongs with a variable or the host."""
     handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
     if handles and op.type not in graphs.CALLS | {"While"}:
         # It runs there anyway, and the gradient ops that follow it must be told the truth.

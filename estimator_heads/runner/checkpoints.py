@@ -12,6 +12,7 @@ from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.strategies import Vote
 
 _train = tf.compat.v1.train
+_DAMAGE = (tf.errors.NOT_FOUND, tf.errors.DATA_LOSS, tf.errors.UNKNOWN)
 
 
 def recorded(model_dir: str) -> list[str]:
@@ -29,7 +30,9 @@ def last_whole(model_dir: str) -> str | None:
     for path in reversed(paths):
         try:
             tf.train.load_checkpoint(path)
-        except (tf.errors.NotFoundError, tf.errors.DataLossError, RuntimeError) as error:
+        except tf.errors.OpError as error:
+            if error.error_code not in _DAMAGE:
+                raise
             tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", path, error)
         else:
             return path

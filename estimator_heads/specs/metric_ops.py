@@ -49,8 +49,16 @@ def _keras_updates(metric: Any) -> list[Any]:
     parts = tf.distribute.get_strategy().experimental_local_results
     owners = {part.op for variable in variables for part in parts(variable)}
     ops = tf.compat.v1.get_default_graph().get_operations()
-    return [
+    updates = [
         op
         for op in ops
         if owners.intersection(graphs.written_variables(op)) and graphs.updated_variables(op)
     ]
+    # A count of rows of known shape needs no input, so it would run once more as the input ends.
+    with tf.control_dependencies([tensor for op in updates for tensor in op.inputs]):
+        return [
+            tf.raw_ops.AssignVariableOp(resource=op.inputs[0], value=op.inputs[1])
+            if op.type == "AssignVariableOp"
+            else op
+            for op in updates
+        ]

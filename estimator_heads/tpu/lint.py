@@ -100,7 +100,8 @@ def _added_late(device: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
     """A host function's op on a loop's tensor lands in the finished loop, where it never runs."""
     for body in {op.graph for op in device if getattr(op.graph, "outputs", None)}:
         ops = body.get_operations()
-        yield from ops[max(ops.index(tensor.op) for tensor in body.outputs) + 1 :]
+        late = ops[max(ops.index(tensor.op) for tensor in body.outputs) + 1 :]
+        yield from (op for op in late if op.inputs)
 
 
 def _bypasses_the_outfeed(op: tf.Operation) -> bool:

@@ -14,7 +14,7 @@ from estimator_heads.training import gradients, head_config, inputs, reports, sa
 from estimator_heads.training.step import Step
 from estimator_heads.training.tally import scalars
 
-_CHEAP_SUMS = 2**19  # The AUC histograms of seven binary heads.
+_CHEAP_SUMS = 300_000  # The AUC histograms of four binary heads.
 _LOSS_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
@@ -29,7 +29,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
             for a `MultiHead`, also to a dict of logits by head name.
         head: Any head.
         metrics_every_step: Whether each step computes the metrics for the progress bar, or only
-            the losses. Defaults to true, unless the metrics hold over 524,288 sums.
+            the losses. Defaults to true, except under XLA or beyond four binary tasks.
         **options: Those of `keras.Model`. `dtype` defaults to the body's policy.
 
     Example:
@@ -106,9 +106,10 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
     def _step_logs(self) -> dict[str, tf.Tensor]:
         tally, wanted = self.step.tally, self.metrics_every_step
         losses = tally.mean_losses(tally.losses.state())
-        if wanted or (wanted is None and tally.size <= _CHEAP_SUMS):
-            return losses | scalars(tally.metric_results())
-        return losses
+        if wanted is None:
+            # TensorFlow 2.15's XLA takes seconds for the running sums of one AUC histogram.
+            wanted = tally.size <= _CHEAP_SUMS and not compat.in_xla()
+        return losses | (scalars(tally.metric_results()) if wanted else {})
 
     # Results.
 

@@ -54,9 +54,9 @@ class Tally:
         all_rows: tf.Tensor,
     ) -> None:
         """Adds a replica's share of a step's losses; it had `rows` of the step's `all_rows`."""
-        penalty = {self._penalty_key: v for tag, v in by_tag.items() if tag.startswith(_PENALTY)}
-        self._has_penalty |= bool(penalty)
-        shares = {self._penalty_key: 0.0, **by_tag, **penalty, "loss": total}
+        penalties = [value for tag, value in by_tag.items() if tag.startswith(_PENALTY)]
+        self._has_penalty |= bool(penalties)
+        shares = {**by_tag, "loss": total, self._penalty_key: penalties[0] if penalties else 0.0}
         stacked = tf.stack([tf.cast(shares[key], tf.float32) for key in self.losses.layout.keys])
         values = tf.concat([[rows], stacked * all_rows], 0)
         self.losses.add(Packed(tf.range(self.losses.layout.size), values))
@@ -90,9 +90,10 @@ class Tally:
             if not isinstance(metric, RunningMetric):
                 metric.reset_state()
 
-    def _accumulators(self) -> set[Accumulator]:
+    def _accumulators(self) -> list[Accumulator]:
+        """In the same order for every worker, since each reset is a collective op."""
         ours = [metric for metric in self.metrics.values() if isinstance(metric, RunningMetric)]
-        return {self.losses, *(metric.accumulator for metric in ours)}
+        return [self.losses, *dict.fromkeys(metric.accumulator for metric in ours)]
 
 
 def scalars(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def test_nan_variables_never_replace_a_checkpoint(tmp_path):
     train(model, checkpoints)
     good = model.get_weights()
     model.optimizer.learning_rate = np.nan
-    with pytest.raises(FloatingPointError, match="kernel.* nothing was saved"):
+    with pytest.raises(FloatingPointError, match=r"kernel.* nothing was saved"):
         train(model, checkpoints, DATASET.take(1))
 
     restored = compiled(linear(), two_heads())

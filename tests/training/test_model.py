@@ -169,7 +169,7 @@ def test_compile_refuses_what_the_head_decides(argument):
 
 
 def test_bad_body_and_head():
-    with pytest.raises(TypeError, match="body must be a tf.keras layer"):
+    with pytest.raises(TypeError, match=r"body must be a tf\.keras layer"):
         eh.training.HeadModel(lambda x: x, two_heads())
     with pytest.raises(ValueError, match="must be Head objects"):
         eh.training.HeadModel(linear(), eh.BinaryClassHead)

@@ -93,7 +93,11 @@ def test_replicas_build_a_body_and_read_words(route):
 def test_jit_compile(route):
     arrays, reference = data(16), Reference()
     model = compiled(linear(), two_heads(), jit_compile=True)
-    assert_holds(route.train(model, batched(arrays, 8)), reference.epoch(arrays, 8))
+    results = route.train(model, batched(arrays, 8))
+    assert_holds(results, reference.epoch(arrays, 8))
+    assert results["label/mean/b"] == pytest.approx(
+        np.average(arrays[1]["b"], weights=arrays[2]), 1e-4
+    )
     reference.assert_matches(model.get_weights())
 
 

@@ -1,4 +1,4 @@
-"""One worker of a job that trains for two epochs. Arguments: a directory, and `stall` or `finish`."""
+"""A worker that trains for two epochs. Arguments: a directory, and `stall` or `finish`."""
 
 import json
 import sys
@@ -45,6 +45,6 @@ except ValueError as error:
 if hasattr(keras, "ops"):
     try:
         model.fit(dataset, verbose=0)
-    except NotImplementedError as error:
-        report["fit"] = str(error)
+    except Exception as error:
+        report["fit"] = repr(error)
 (directory / f"report-{index}").write_text(json.dumps(report))

@@ -1,0 +1,92 @@
+"""A TPUEstimator job on scikit-learn's digits (the UCI set of Alpaydin and Kaynak).
+
+    python examples/tpu_job.py --nouse_tpu
+    python examples/tpu_job.py --use_tpu --tpu=grpc://HOST:8470 --model_dir=DIRECTORY
+
+A TPU needs TensorFlow 2.15, and a `model_dir` that its host can reach.
+"""
+
+import tempfile
+
+import numpy as np
+import tensorflow as tf
+from absl import app, flags
+from sklearn import datasets, model_selection
+
+import estimator_heads as eh
+
+USE_TPU = flags.DEFINE_bool("use_tpu", False, "Whether to run on a TPU.")
+TPU = flags.DEFINE_string("tpu", "", "The TPU's address, as grpc://HOST:PORT.")
+MODEL_DIR = flags.DEFINE_string("model_dir", None, "Defaults to a new temporary directory.")
+STEPS = flags.DEFINE_integer("steps", 400, "How many steps to train for.")
+
+BATCH_SIZE = 64
+WORDS = np.array(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"])
+HEAD = eh.MultiClassHead(10, "weight", WORDS, eh.Reduction.SUM_OVER_WEIGHTS)
+
+
+def model_fn(features, labels, mode, params):
+    hidden = tf.keras.layers.Dense(64, "relu")(features["pixels"] / 16)
+    logits = tf.keras.layers.Dense(HEAD.logits_dimension)(hidden)
+    return HEAD.create_tpu_estimator_spec(
+        features,
+        mode,
+        logits,
+        labels,
+        optimizer=lambda: tf.keras.optimizers.Adam(0.01),
+        regularization_losses=[eh.l1_l2_penalty(l2=1e-5, exclude=["bias"])],
+        summary_dir=params["summary_dir"],
+    )
+
+
+def make_input_fn(pixels, digits, training):
+    # A TPU takes whole batches only, so the last one is filled with rows of weight 0.
+    padding = 0 if training else -len(digits) % BATCH_SIZE
+    features = {
+        "pixels": np.pad(pixels, [(0, padding), (0, 0)]).astype(np.float32),
+        "weight": np.pad(np.ones(len(digits), np.float32), (0, padding)),
+    }
+    words = np.pad(WORDS[digits], (0, padding), constant_values="")
+
+    def encode(features, words):
+        return features, HEAD.encode_labels(words, features["weight"])
+
+    def input_fn(params):
+        rows = tf.data.Dataset.from_tensor_slices((features, words))
+        rows = rows.shuffle(len(words), seed=0).repeat() if training else rows
+        return rows.batch(params["batch_size"], drop_remainder=True).map(encode)
+
+    return input_fn
+
+
+def main(_):
+    if USE_TPU.value and not (TPU.value and MODEL_DIR.value):
+        raise app.UsageError("--use_tpu needs --tpu and --model_dir.")
+    model_dir = MODEL_DIR.value or tempfile.mkdtemp()
+    params = {"summary_dir": f"{model_dir}/losses"}
+    split = model_selection.train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
+    train, test = make_input_fn(*split[0::2], True), make_input_fn(*split[1::2], False)
+
+    if tf.__version__.startswith("2.15."):
+        print(eh.check_tpu(model_fn, train, params=params))
+    eh.install()  # Provides tf.compat.v1.estimator after 2.15.
+    tpu = tf.compat.v1.estimator.tpu
+    estimator = tpu.TPUEstimator(
+        model_fn,
+        model_dir,
+        tpu.RunConfig(master=TPU.value or None, tpu_config=tpu.TPUConfig(iterations_per_loop=100)),
+        params,
+        use_tpu=USE_TPU.value,
+        train_batch_size=BATCH_SIZE,
+        eval_batch_size=BATCH_SIZE,
+        export_to_tpu=False,
+    )
+    estimator.train(train, max_steps=STEPS.value)
+    results = estimator.evaluate(test, steps=-(-len(split[3]) // BATCH_SIZE))
+    print(f"accuracy: {results['accuracy']:.3f}")
+    receive = eh.export.build_raw_serving_input_receiver_fn({"pixels": tf.TensorSpec([None, 64])})
+    print("exported to", estimator.export_saved_model(f"{model_dir}/export", receive).decode())
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,81 @@
+"""`TF_CONFIG` clusters of real processes."""
+
+import json
+
+import pytest
+import tensorflow as tf
+
+from tests.clusters import Cluster
+from tests.runner import programs
+from tests.stacks import HAS_ESTIMATOR, KERAS_3
+
+PROGRAM = ("-m", "tests.runner.cluster_task")
+
+
+def reports(output):
+    lines = [line.removeprefix("REPORT") for line in output.splitlines() if "REPORT" in line]
+    return {key: value for line in lines for key, value in json.loads(line).items()}
+
+
+def reach(task, directory, name):
+    task.wait_until((directory / f"{name}-{task.process.pid}").exists)
+
+
+def test_parameter_server_cluster_survives_a_killed_worker(tmp_path):
+    for name in ("chief", "worker"):
+        (tmp_path / f"hold-{name}").touch()
+    with Cluster(tmp_path, chief=1, worker=1, ps=1) as cluster:
+
+        def start(job):
+            return cluster.start(job, 0, *PROGRAM, "asynchronous", tmp_path)
+
+        _, chief, worker, evaluator = map(start, ["ps", "chief", "worker", "evaluator"])
+        reach(chief, tmp_path, "chief")
+        reach(worker, tmp_path, "worker")
+        worker.kill()
+        worker = start("worker")
+        reach(worker, tmp_path, "worker")
+        for name in ("chief", "worker"):
+            (tmp_path / f"hold-{name}").unlink()
+        evaluated = reports(evaluator.finish())
+
+        (tmp_path / "again").touch()
+        reach(chief, tmp_path, "endless-chief")
+        reach(worker, tmp_path, "endless-worker")
+        (tmp_path / "enough").touch()
+        for task in (chief, worker):
+            assert reports(task.finish())["weight_device"] == "/job:ps/task:0"
+
+    assert 40 <= evaluated["results"]["global_step"] <= 42
+    # Stale gradients change the path a little, but no update of either trainer is lost.
+    weight = programs.serve(evaluated["export"], x=[[1.0]])["y"].item()
+    assert programs.line_weight(38) < weight < 2
+    assert evaluated["results"]["loss"] == pytest.approx(5 * (2 - weight) ** 2, rel=1e-2)
+
+
+def test_synchronous_workers_resume_after_a_kill(tmp_path):
+    # A strategy made in graph mode leaves the server to the runner. Each stack tries one way.
+    scenario = "synchronous_graph" if HAS_ESTIMATOR else "synchronous"
+    model_dir, hold = str(tmp_path / "model"), tmp_path / "hold-worker1"
+    hold.touch()
+    with Cluster(tmp_path, worker=2) as cluster:
+
+        def start():
+            return [cluster.start("worker", i, *PROGRAM, scenario, tmp_path) for i in range(2)]
+
+        workers = start()
+        reach(workers[1], tmp_path, "worker1")
+        for worker in reversed(workers):
+            worker.kill()
+        assert tf.train.load_variable(model_dir, "global_step") == 3
+        hold.unlink()
+        for worker in start():
+            worker.finish()
+
+    # Three steps were saved, worker 1 then had seven batches, and the hook allowed one more.
+    assert tf.train.load_variable(model_dir, "global_step") == 11
+    weight = tf.train.load_variable(model_dir, "line/kernel")
+    assert weight == pytest.approx(programs.descend([[1, 2, 2]] * 11), abs=1e-5)
+    mean = tf.train.load_variable(model_dir, "batch_normalization/moving_mean")
+    batch_mean = 1.0 if KERAS_3 else 1.5  # The chief's alone, or the mean of both workers'.
+    assert mean == pytest.approx(batch_mean * (1 - 0.5**11), abs=1e-5)

@@ -1,0 +1,122 @@
+"""Keras layers, optimizers and metrics in a `model_fn` that uses no head."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import estimator_heads as eh
+from tests.runner import programs
+from tests.runner.programs import X, Y, line_input, v1
+
+pytestmark = pytest.mark.tf_keras
+
+
+def adam():
+    return tf.keras.optimizers.Adam(0.1, clipnorm=5.0)
+
+
+def dense():
+    return tf.keras.layers.Dense(1, kernel_initializer="zeros")
+
+
+def gradients(layer, x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(layer(x) - y))
+    return loss, tape.gradient(loss, layer.trainable_variables)
+
+
+def returned(optimizer, grads, weights):
+    return optimizer.apply_gradients(zip(grads, weights, strict=True))
+
+
+def grouped(optimizer, grads, weights):
+    return tf.group(returned(optimizer, grads, weights), v1.train.get_global_step().assign_add(1))
+
+
+def dropped(optimizer, grads, weights):
+    optimizer.apply(grads, weights)
+    return v1.train.get_global_step().assign_add(1)
+
+
+@pytest.mark.parametrize(
+    "train_op", [returned, grouped, pytest.param(dropped, marks=pytest.mark.keras_3)]
+)
+def test_an_optimizer_trains_as_it_does_eagerly_across_restarts(tmp_path, train_op):
+    layer, optimizer = dense(), adam()
+    for _ in range(4):
+        returned(optimizer, gradients(layer, tf.constant(X), Y)[1], layer.trainable_variables)
+
+    def model_fn(features, labels, mode):
+        layer = dense()
+        loss, grads = gradients(layer, features["x"], labels)
+        step = train_op(adam(), grads, layer.trainable_variables)
+        return eh.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    for _ in range(2):
+        estimator = eh.Estimator(model_fn, tmp_path).train(line_input(), steps=2)
+    assert estimator.get_variable_value("global_step") == 4
+    kernel = estimator.get_variable_value("dense/kernel")
+    np.testing.assert_allclose(kernel, layer.kernel.numpy(), rtol=1e-5)
+
+
+def test_an_optimizer_without_gradients_is_refused(tmp_path):
+    def model_fn(features, labels):
+        adam().apply_gradients([(None, tf.Variable(1.0))])
+
+    with pytest.raises(ValueError, match="got only None"):
+        eh.Estimator(model_fn, tmp_path).train(line_input())
+
+
+@pytest.mark.keras_3
+@pytest.mark.parametrize("functional", [False, True])
+def test_batch_norm_and_dropout_need_no_wiring(tmp_path, functional):
+    masks = []
+
+    def model_fn(features, labels, mode):
+        training, norm = mode == "train", tf.keras.layers.BatchNormalization(momentum=0.5)
+        if functional:
+            norm = tf.keras.Sequential([tf.keras.Input([1]), norm])
+        mask = tf.keras.layers.Dropout(0.5)(tf.ones(64), training=training)
+        x = norm(features["x"], training=training) * tf.reduce_mean(mask)
+        spec = programs.line_model({"x": x}, labels, mode)
+        return spec._replace(training_hooks=[programs.Record(mask, masks)])
+
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(2)).train(line_input(1))
+    (mean,) = [v for name, v in programs.variables(estimator).items() if "moving_mean" in name]
+    assert mean == pytest.approx(2 * (1 - 0.5**3))
+    assert len({mask.tobytes() for mask in masks}) == 3
+
+
+def test_names_are_stable_and_the_callers_keras_is_untouched(tmp_path):
+    def model_fn(features, labels, mode):
+        first = tf.keras.layers.Dense(1, kernel_initializer="ones")
+        x = first(first(features["x"]) if mode == eh.ModeKeys.TRAIN else features["x"])
+        x = tf.keras.layers.Dense(1, kernel_initializer="ones")(x)
+        spec = programs.line_model({"x": x}, labels, mode)
+        if mode != eh.ModeKeys.EVAL:
+            return spec
+        metric = tf.keras.metrics.Sum()
+        metric.update_state(labels)
+        return spec._replace(eval_metric_ops={"total": metric})
+
+    before = dense().name
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(1))
+    assert dense().name != before
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(1))
+    layers = ["dense/bias", "dense/kernel", "dense_1/bias", "dense_1/kernel"]
+    assert estimator.get_variable_names() == [*layers, "global_step", "w"]
+    assert [estimator.evaluate(line_input(3))["total"] for _ in range(2)] == [24, 24]
+    exported = estimator.export_saved_model(tmp_path / "export", programs.line_receiver)
+    predicted = next(estimator.predict(line_input()))["y"]
+    assert programs.serve(exported, x=[[1.0]])["y"][0] == pytest.approx(predicted)
+
+
+def test_dropout_can_start_from_a_checkpoint_without_its_state(tmp_path):
+    def model_fn(features, labels, mode):
+        x = tf.keras.layers.Dropout(1e-9)(features["x"], training=mode == "train")
+        return programs.line_model({"x": x}, labels, mode)
+
+    eh.Estimator(programs.line_model, tmp_path).train(line_input(1))
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(1))
+    exported = estimator.export_saved_model(tmp_path / "export", programs.line_receiver)
+    assert programs.serve(exported, x=[[1.0]])["y"] == pytest.approx(programs.line_weight(2))

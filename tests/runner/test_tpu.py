@@ -1,0 +1,46 @@
+"""`TPUEstimator` programs on a CPU."""
+
+import pytest
+import tensorflow as tf
+
+import estimator_heads as eh
+from tests.runner import programs
+from tests.runner.programs import v1
+
+
+def test_batch_sizes_metrics_and_host_calls(tmp_path):
+    seen, hosted = [], []
+
+    def input_fn(params):
+        rows = tf.data.Dataset.from_tensor_slices(({"x": programs.X}, programs.Y)).repeat()
+        return rows.batch(params["batch_size"], drop_remainder=True)
+
+    def model_fn(features, labels, mode, params):
+        seen.append(params)
+        spec = programs.line_model(features, labels, mode)
+        return eh.tpu.TPUEstimatorSpec(
+            mode,
+            spec.predictions,
+            spec.loss,
+            spec.train_op,
+            eval_metrics=(lambda x: {"x": v1.metrics.mean(x)}, [features["x"]]),
+            host_call=(lambda x: tf.numpy_function(hosted.append, [x], []), [features["x"]]),
+        )
+
+    config = eh.tpu.RunConfig(eh.tpu.TPUConfig(num_shards=8), model_dir=tmp_path)
+    sizes = {"train_batch_size": 2, "eval_batch_size": 3, "predict_batch_size": 1}
+    estimator = eh.TPUEstimator(model_fn, config=config, params={"a": 1}, use_tpu=False, **sizes)
+    assert estimator.train(input_fn, steps=2).evaluate(input_fn, 1)["x"] == pytest.approx(5 / 3)
+    assert next(estimator.predict(input_fn))["y"] == pytest.approx(programs.line_weight(2))
+    assert seen == [{"a": 1, "use_tpu": False, "batch_size": size} for size in (2, 3, 1)]
+    assert [len(batch) for batch in hosted] == [2, 2, 3, 1]
+    assert estimator.config.tpu_config.num_shards == 8
+
+
+def test_a_tpu_is_refused_with_the_routes_that_reach_one():
+    with pytest.raises(ValueError, match=r"use_tpu.*2\.15.*eh\.training.*TPUStrategy"):
+        eh.TPUEstimator(programs.line_model)
+    with pytest.raises(ValueError, match="export_to_tpu is not supported"):
+        eh.TPUEstimator(programs.line_model, use_tpu=False, export_to_tpu=True)
+    with pytest.raises(ValueError, match="master is not supported"):
+        eh.tpu.RunConfig(master="grpc://127.0.0.1:1")
