@@ -46,12 +46,12 @@ clean:
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
 	@$(PYTHON) -m venv $(CURRENT)
-	@$(CURRENT)/bin/pip install -q -e ".[test,lint,tf-keras]"
+	@$(CURRENT)/bin/pip install -q -e ".[test,lint,bench,tf-keras]"
 	@touch $@
 
 $(ESTIMATOR)/.ready: setup.py
 	@test -n "$(HAS_2_15)" || { echo "TensorFlow 2.15 needs Python 3.11 or older: set PYTHON."; exit 1; }
 	@echo "Installing TensorFlow 2.15 into $(ESTIMATOR)"
 	@$(PYTHON) -m venv $(ESTIMATOR)
-	@$(ESTIMATOR)/bin/pip install -q -e ".[test,estimator]"
+	@$(ESTIMATOR)/bin/pip install -q -e ".[test,bench,estimator]"
 	@touch $@

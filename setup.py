@@ -6,7 +6,7 @@ from setuptools import setup
 
 # A top-level `export` would collide with users' own modules, so only the root is installed.
 MAPPED = {f"estimator_heads.{name}": name for name in ("heads", "replicated", "export")}
-NESTED = [f"estimator_heads.{name}" for name in ("metrics", "specs", "tpu", "runner", "training")]
+NESTED = ["compat", "metrics", "runner", "specs", "tpu_check", "training"]
 
 setup(
     name="estimator-heads",
@@ -16,7 +16,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=["estimator_heads", *NESTED, *MAPPED],
+    packages=["estimator_heads", *(f"estimator_heads.{name}" for name in NESTED), *MAPPED],
     package_dir=MAPPED,
     package_data={"estimator_heads": ["py.typed"]},
     install_requires=["tensorflow>=2.15", "absl-py", "six"],
@@ -26,6 +26,7 @@ setup(
         "tensorboard": ["tensorboard"],
         "examples": ["scikit-learn"],
         "test": ["pytest", "scikit-learn", "tensorboard", "setuptools", "wheel"],
+        "bench": ["scikit-learn", "matplotlib"],
         "lint": ["mypy", "ruff", "types-six"],
     },
     # `build/` and the Bazel file `BUILD` are one path on a case-insensitive disk.

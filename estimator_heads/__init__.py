@@ -29,7 +29,7 @@ from estimator_heads.runner.tpu import TPUEstimator
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
-from estimator_heads.tpu.check import check_tpu
+from estimator_heads.tpu_check.check import check_tpu
 
 __all__ = [
     "BestExporter",

@@ -4,7 +4,8 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,8 +13,10 @@ Path = str | bytes | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def publishing(directory: Path) -> Iterator[str]:
+def publishing(directory: Path, assets_extra: Mapping[str, Any] | None = None) -> Iterator[str]:
     """An empty folder to write in, which becomes `directory` if the block succeeds.
+
+    `assets_extra` maps names under `assets.extra` to the files to copy there.
 
     Example:
         `with publishing(next_version("export")) as staging: tf.saved_model.save(model, staging)`
@@ -25,6 +28,10 @@ def publishing(directory: Path) -> Iterator[str]:
     tf.io.gfile.makedirs(staging)
     try:
         yield staging
+        for name, source in (assets_extra or {}).items():
+            target = os.path.join(staging, "assets.extra", name)
+            tf.io.gfile.makedirs(os.path.dirname(target))
+            tf.io.gfile.copy(source, target)
         tf.io.gfile.rename(staging, directory, overwrite=True)
     finally:
         if tf.io.gfile.exists(staging):

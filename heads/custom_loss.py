@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.heads import tensors
 from estimator_heads.heads.checks import Checks
 from estimator_heads.metrics.batch import Kind, Task
@@ -17,7 +17,7 @@ class CustomLoss:
 
     def __init__(self, owner: str, loss_fn: Any, task: Task) -> None:
         self._loss_fn, self._task = loss_fn, task
-        self._is_keras = compat.is_keras(loss_fn, "Loss")
+        self._is_keras = keras_compat.is_keras(loss_fn, "Loss")
         if self._is_keras:
             _check_keras_loss(owner, loss_fn, task)
         else:

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.metrics.layout import Packed, concatenate
 from estimator_heads.replicated import devices
 from estimator_heads.replicated.graph_collections import forgetting_entries
@@ -110,7 +110,7 @@ class Tower(replicas.Replicas):
         if shift:
             graph.seed = random.SystemRandom().getrandbits(30) if seed is None else seed + shift
         try:
-            with compat.shifted_keras_seeds(shift):
+            with keras_compat.shifted_keras_seeds(shift):
                 yield
         finally:
             graph.seed = seed

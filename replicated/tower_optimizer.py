@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.replicated.tower import Tower
 from estimator_heads.specs import optimizers, replicas
 from estimator_heads.specs.modes import Reduction
@@ -54,7 +54,7 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         if isinstance(tower, Tower):
             loss = tower.merged_loss(loss, tower.towers.reduction, "optimizer's loss")
             if not tower.leads:  # Nothing that is built from these is ever run.
-                return [(tf.zeros_like(compat.tf_variable(v)), v) for v in variables]
+                return [(tf.zeros_like(keras_compat.tf_variable(v)), v) for v in variables]
         names = ("gate_gradients", "aggregation_method", "colocate_gradients_with_ops", "grad_loss")
         options |= dict(zip(names, args, strict=False))
         with _leading():

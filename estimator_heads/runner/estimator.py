@@ -188,8 +188,8 @@ class Estimator:
             checkpoint = checkpoints.last_whole(source) if tf.io.gfile.isdir(source) else source
         model = self._model(ModeKeys.PREDICT, checkpoint or self._trained())
         directory = atomic.next_version(export_dir_base)
-        with atomic.publishing(directory) as staging:
-            options = (assets_extra, as_text, strip_default_attrs)
+        with atomic.publishing(directory, assets_extra) as staging:
+            options = (as_text, strip_default_attrs)
             saved_models.write(model, staging, serving_input_receiver_fn, *options)
         tf.get_logger().info("Exported %s to %s.", model.checkpoint, directory)
         return os.fsencode(directory)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.specs import graphs, optimizers
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.updates import layer_updates
@@ -29,7 +29,7 @@ def driven_optimizers() -> Iterator[list[tf.Operation]]:
             steps.append(step)
         return step
 
-    with compat.rerouted_keras_optimizers(apply):
+    with keras_compat.rerouted_keras_optimizers(apply):
         yield steps
 
 
@@ -39,7 +39,7 @@ def completed(spec: EstimatorSpec, optimizer_steps: list[tf.Operation]) -> Estim
     running = graphs.ancestors([train_op])
     written = {variable for op in running for variable in graphs.written_variables(op)}
     missing = [] if running.intersection(optimizer_steps) else list(optimizer_steps)
-    if compat.KERAS_3:
+    if keras_compat.KERAS_3:
         # What is in UPDATE_OPS is the program's to run, as it always was.
         collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
         ops = set(train_op.graph.get_operations()) - {getattr(x, "op", x) for x in collected}

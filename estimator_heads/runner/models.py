@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.runner import inputs, keras_graphs, strategies
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.sessions import WarmStartSettings
@@ -39,8 +40,10 @@ class Model:
             elif training:
                 scopes.enter_context(graph.device(config.device_fn or _device_setter(config)))
             tf.compat.v1.set_random_seed(config.tf_random_seed)
-            tf.compat.v1.train.create_global_step()
-            if training:
+            step = tf.compat.v1.train.create_global_step()
+            if training and config.train_distribute:
+                compat.give_hooks_a_plain_step(step)
+            elif training:
                 # Hooks share one read of the step. Made here, it leaves later ops the positions,
                 # and so the random seeds, that they have under `tf.estimator`.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
@@ -48,7 +51,7 @@ class Model:
 
     def build(self, source_fn: Callable[..., Any]) -> tuple[EstimatorSpec, list[Any]]:
         """The spec, fed by an input function, and the hooks that start the input."""
-        with _building, compat.fresh_keras_names(), keras_graphs.driven_optimizers() as steps:
+        with _building, keras_compat.fresh_keras_names(), keras_graphs.driven_optimizers() as steps:
             if tf.distribute.has_strategy():
                 spec, hooks = strategies.replicated_spec(self.config, source_fn, self.spec_fn)
             else:

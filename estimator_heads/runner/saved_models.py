@@ -1,7 +1,6 @@
 """Writes a model's prediction graph and a checkpoint's weights as a SavedModel."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +15,6 @@ def write(
     model: Model,
     directory: str,
     receiver_fn: Callable[[], Any],
-    assets_extra: Mapping[str, Any] | None,
     as_text: bool,
     strip_default_attrs: bool,
 ) -> None:
@@ -49,7 +47,3 @@ def write(
             saver=saver,
         )
         builder.save(as_text)
-    for name, source in (assets_extra or {}).items():
-        destination = os.path.join(directory, "assets.extra", name)
-        tf.io.gfile.makedirs(os.path.dirname(destination))
-        tf.io.gfile.copy(source, destination)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.metrics.running import RunningMetric
 from estimator_heads.specs import graphs
 
@@ -22,7 +22,7 @@ def as_pairs(metrics: Mapping[str, Any] | None) -> MetricOps:
 
 
 def _as_pair(key: str, metric: Any) -> tuple[Any, Any]:
-    if compat.is_keras(metric, "Metric"):
+    if keras_compat.is_keras(metric, "Metric"):
         updates = metric.updates if isinstance(metric, RunningMetric) else _keras_updates(metric)
         if not updates:
             raise ValueError(f"eval_metric_ops[{key!r}] was never updated, so it would stay 0.")
@@ -40,10 +40,10 @@ def _as_pair(key: str, metric: Any) -> tuple[Any, Any]:
 
 
 def _keras_updates(metric: Any) -> list[Any]:
-    variables = [compat.tf_variable(variable) for variable in metric.variables]
+    variables = [keras_compat.tf_variable(variable) for variable in metric.variables]
     for variable in variables:
         graphs.make_local(variable, saved=False)
-    if not compat.is_keras_3(metric):
+    if not keras_compat.is_keras_3(metric):
         return list(metric.updates)
     # Keras 3 builds its assignments and keeps no record of them.
     parts = tf.distribute.get_strategy().experimental_local_results

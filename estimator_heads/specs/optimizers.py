@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.specs import graphs, replicas
 
 Pairs = Sequence[tuple[Any, Any]]
@@ -19,7 +20,7 @@ class Driver:
 
     def gradients(self, loss: tf.Tensor, variables: Sequence[Any], **options: Any) -> Pairs:
         """`(gradient or None, variable)` pairs. A backward op runs where its forward op ran."""
-        unwrapped = [compat.tf_variable(variable) for variable in variables]
+        unwrapped = [keras_compat.tf_variable(variable) for variable in variables]
         options["colocate_gradients_with_ops"] = True
         return list(self.optimizer.compute_gradients(loss, unwrapped, **options))
 
@@ -49,7 +50,7 @@ class LegacyKerasDriver(Driver):
         scales = hasattr(self.optimizer, "get_scaled_loss")
         gradients = tf.compat.v1.gradients(
             self.optimizer.get_scaled_loss(loss) if scales else loss,
-            [compat.tf_variable(variable) for variable in variables],
+            [keras_compat.tf_variable(variable) for variable in variables],
             grad_ys=options.get("grad_loss"),
             colocate_gradients_with_ops=True,
         )
@@ -58,16 +59,16 @@ class LegacyKerasDriver(Driver):
         return list(zip(gradients, variables, strict=True))
 
     def _update(self, pairs: Pairs, step: tf.Variable | None) -> tuple[Any, bool]:
-        given = compat.hyperparameters(self.optimizer)
-        if step is not None and compat.iteration_counter(self.optimizer) is None:
+        given = keras_compat.hyperparameters(self.optimizer)
+        if step is not None and keras_compat.iteration_counter(self.optimizer) is None:
             self.optimizer.iterations = step
         # The scope gives slots the names that they have in `tf.estimator`'s checkpoints.
         with tf.name_scope("training"):
             update = self.optimizer.apply_gradients(pairs)
-        for name, value in compat.hyperparameters(self.optimizer).items():
+        for name, value in keras_compat.hyperparameters(self.optimizer).items():
             if value is not given[name]:
                 _follow_the_program(value)
-        return update, compat.iteration_counter(self.optimizer) is step
+        return update, keras_compat.iteration_counter(self.optimizer) is step
 
 
 class KerasDriver(LegacyKerasDriver):
@@ -76,7 +77,7 @@ class KerasDriver(LegacyKerasDriver):
     def _update(self, pairs: Pairs, step: tf.Variable | None) -> tuple[Any, bool]:
         gradients, variables = zip(*pairs, strict=True)
         self._build(variables)
-        _follow_the_program(compat.hyperparameters(self.optimizer)["learning_rate"])
+        _follow_the_program(keras_compat.hyperparameters(self.optimizer)["learning_rate"])
         if tf.distribute.has_strategy():
             # Summed here because Keras 3 would clip each replica's gradient first.
             gradients = replicas.sum_over_replicas(gradients)
@@ -89,7 +90,7 @@ class KerasDriver(LegacyKerasDriver):
             return tf.function(update, autograph=False)()
 
         update = tf.distribute.get_replica_context().merge_call(in_one_function, (gradients,))
-        return update, compat.iteration_counter(self.optimizer) is step
+        return update, keras_compat.iteration_counter(self.optimizer) is step
 
     def _build(self, variables: Sequence[Any]) -> None:
         inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
@@ -118,7 +119,7 @@ class Keras3Driver(KerasDriver):
                 self.optimizer.build(list(variables))
 
     def _assign(self, gradients: Any, variables: Sequence[Any]) -> None:
-        with compat.without_gradient_sum(self.optimizer):
+        with keras_compat.without_gradient_sum(self.optimizer):
             self.optimizer.apply_gradients(list(zip(gradients, variables, strict=True)))
 
 
@@ -139,23 +140,24 @@ def driver_for(owner: str, optimizer: Any) -> Driver:
         )
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return Driver(optimizer)
-    if compat.is_keras(optimizer, "OptimizerV2"):
+    if keras_compat.is_keras(optimizer, "OptimizerV2"):
         return LegacyKerasDriver(_in_this_graph(optimizer))
-    return (Keras3Driver if compat.is_keras_3(optimizer) else KerasDriver)(
+    return (Keras3Driver if keras_compat.is_keras_3(optimizer) else KerasDriver)(
         _in_this_graph(optimizer)
     )
 
 
 def _is_optimizer(value: Any) -> bool:
     return isinstance(value, tf.compat.v1.train.Optimizer) or any(
-        compat.is_keras(value, name) for name in ("OptimizerV2", "Optimizer")
+        keras_compat.is_keras(value, name) for name in ("OptimizerV2", "Optimizer")
     )
 
 
 def _in_this_graph(optimizer: Any) -> Any:
     """The optimizer, or a twin if it has variables of eager mode or of an earlier graph."""
-    counter, settings = compat.iteration_counter(optimizer), compat.hyperparameters(optimizer)
-    settings = {name: compat.tf_variable(value) for name, value in settings.items()}
+    counter = keras_compat.iteration_counter(optimizer)
+    settings = keras_compat.hyperparameters(optimizer)
+    settings = {name: keras_compat.tf_variable(value) for name, value in settings.items()}
     with tf.init_scope():
         scale = getattr(optimizer, "dynamic_counter", None)  # Of a Keras 2 loss scale.
         if not any(map(_is_stale, [counter, scale, *settings.values()])):
@@ -164,7 +166,7 @@ def _in_this_graph(optimizer: Any) -> Any:
             name: _initial_value(value) if _is_stale(value) else value
             for name, value in settings.items()
         }
-        return compat.copy_keras_optimizer(optimizer, fresh)
+        return keras_compat.copy_keras_optimizer(optimizer, fresh)
 
 
 def _is_stale(value: Any) -> bool:
@@ -184,7 +186,7 @@ def _initial_value(variable: tf.Variable) -> float:
 
 def _follow_the_program(setting: Any) -> None:
     """Keeps a checkpoint from overruling a learning rate that was changed in the program."""
-    setting = compat.tf_variable(setting)
+    setting = keras_compat.tf_variable(setting)
     if isinstance(setting, tf.Variable):
         with tf.init_scope():
             graphs.make_local(setting, saved=True)

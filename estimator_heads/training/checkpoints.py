@@ -4,7 +4,7 @@ import os
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.heads import arguments
 from estimator_heads.training import gradients, workers
 from estimator_heads.training.model import HeadModel
@@ -56,6 +56,8 @@ class Checkpoints:
         self._checkpoint = tf.train.Checkpoint(
             body=model.body, optimizer=model.optimizer, place=self._place
         )
+        # Made now, since within the scope it would be a collective op that not all workers reach.
+        _ = self._checkpoint.save_counter
         self._manager = tf.train.CheckpointManager(self._checkpoint, os.fspath(directory), keep)
         if latest := self._manager.latest_checkpoint:
             self._restore(latest)
@@ -68,7 +70,7 @@ class Checkpoints:
     def save(self) -> None:
         """Writes a checkpoint now. Every worker must call it."""
         for variable in self.model.weights:
-            value = tf.convert_to_tensor(compat.tf_variable(variable))
+            value = tf.convert_to_tensor(keras_compat.tf_variable(variable))
             if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
                 raise FloatingPointError(
                     f"Checkpoints: {getattr(variable, 'path', variable.name)} holds NaN, so "

@@ -5,15 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
     """Makes the optimizer's variables now, unless it has them or is a legacy one."""
-    if compat.is_keras_3(optimizer):
+    if keras_compat.is_keras_3(optimizer):
         if not optimizer.built:
             optimizer.build(variables)
-    elif not compat.is_keras(optimizer, "OptimizerV2"):
+    elif not keras_compat.is_keras(optimizer, "OptimizerV2"):
         getattr(optimizer, "inner_optimizer", optimizer).build(variables)
 
 
@@ -23,7 +23,7 @@ def minimize(
     """One update from the sum of the replicas' gradients, with loss scaling and clipping."""
     if not variables:
         raise ValueError("HeadModel: the body must have trainable variables to train, got none.")
-    if not compat.is_keras_3(optimizer):
+    if not keras_compat.is_keras_3(optimizer):
         optimizer.minimize(loss, variables, tape=tape)
         return
     with tape:
@@ -35,7 +35,7 @@ def minimize(
         return
 
     def apply_as_summed(strategy: tf.distribute.Strategy, summed: Any) -> None:
-        with compat.without_gradient_sum(optimizer):
+        with keras_compat.without_gradient_sum(optimizer):
             strategy.extended.call_for_each_replica(optimizer.apply, (summed, variables))
 
     # Keras 3 would clip each replica's gradient, and test only the first's for overflow.

@@ -15,7 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 import estimator_heads
-from estimator_heads import compat, metrics
+from estimator_heads import metrics
+from estimator_heads.compat import keras_compat
 from estimator_heads.heads.base import Head
 from estimator_heads.heads.foreign import ForeignHead
 
@@ -94,7 +95,7 @@ def _encode_object(value: Any, where: str) -> Any:
         raise _refusal(where, "an iterator, which is used up", "Pass a list instead")
     if type(value).__name__ == "NumericColumn":
         return {"numeric_column": _encode(value._asdict(), where)}
-    if compat.is_keras(value, "Loss"):
+    if keras_compat.is_keras(value, "Loss"):
         if type(value).__module__.split(".")[0] not in ("keras", "tf_keras"):
             return {"configured": [_name(type(value), where), _encode(value.get_config(), where)]}
         return {"keras_loss": [type(value).__name__, _encode(value.get_config(), where)]}

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.heads.base import Head, Predictions
 from estimator_heads.heads.foreign import adopted
 from estimator_heads.training import gradients, head_config, inputs, reports, saved_model
@@ -19,7 +20,7 @@ _LOSS_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 @tf.keras.utils.register_keras_serializable("estimator_heads")
-class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
+class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
     """A Keras model whose loss, metrics, predictions and serving signatures are a head's.
 
     Calling it gives the logits. `predict` gives the head's predictions.
@@ -82,7 +83,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         if jit and self.distribute_strategy.num_replicas_in_sync > 1:
             warnings.warn("HeadModel: jit_compile is off with several replicas.", stacklevel=2)
             jit = False
-        if not compat.KERAS_3:
+        if not keras_compat.KERAS_3:
             options["weighted_metrics"] = []  # Or it warns that `sample_weight` goes unused.
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=jit, **options)
@@ -115,7 +116,10 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
 
     @property
     def metrics(self) -> list[Any]:
-        return [*super().metrics, *compat.monitor_hints(reports.directions(self.step.tally.keys))]
+        return [
+            *super().metrics,
+            *keras_compat.monitor_hints(reports.directions(self.step.tally.keys)),
+        ]
 
     @property
     def metrics_names(self) -> list[str]:
@@ -133,7 +137,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
 
     def evaluate(self, *args: Any, return_dict: bool = False, **options: Any) -> Any:
         logs = super().evaluate(*args, return_dict=True, **options)
-        return logs if compat.is_validation(options) else self._report(logs, return_dict)
+        return logs if keras_compat.is_validation(options) else self._report(logs, return_dict)
 
     def train_on_batch(
         self,
@@ -162,11 +166,11 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         return self._report(super().test_on_batch(*batch, return_dict=True, **options), return_dict)
 
     def predict(self, *args: Any, **options: Any) -> Predictions:
-        with compat.without_jit(self):  # The step compiles the body alone.
+        with keras_compat.without_jit(self):  # The step compiles the body alone.
             return reports.as_keyed_by_head(super().predict(*args, **options))
 
     def predict_on_batch(self, x: Any) -> Predictions:
-        with compat.without_jit(self):
+        with keras_compat.without_jit(self):
             return reports.as_keyed_by_head(super().predict_on_batch(*self._split(x)))
 
     def _report(self, logs: Mapping[str, Any], return_dict: bool) -> Any:
@@ -176,7 +180,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
     def _split(self, *batch: Any) -> Any:
         """A part of the batch for each replica. Keras 3 would give each the whole of it."""
         strategy = self.distribute_strategy
-        if not compat.KERAS_3 or strategy.num_replicas_in_sync == 1:
+        if not keras_compat.KERAS_3 or strategy.num_replicas_in_sync == 1:
             return batch
         given = tuple(part for part in batch if part is not None)
         whole = tf.data.Dataset.from_tensors(given)
@@ -237,7 +241,7 @@ class HeadModel(compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
         if not (config := super().get_compile_config()):
             return None
         variables = enumerate(self.trainable_variables)
-        spared = [i for i, v in variables if compat.is_spared_decay(self.optimizer, v)]
+        spared = [i for i, v in variables if keras_compat.is_spared_decay(self.optimizer, v)]
         return {**config, "without_weight_decay": spared}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

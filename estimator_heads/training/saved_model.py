@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from estimator_heads import compat
+from estimator_heads.compat import keras_compat
 from estimator_heads.export import atomic
 from estimator_heads.export.outputs import SignatureDef
 from estimator_heads.export.signatures import build_all_signature_defs, with_default
@@ -35,17 +36,16 @@ def export(
     root = tf.train.Checkpoint()  # Holds no layers, so loading needs neither Keras nor us.
     with compat.tracing_for_export(model.body) as tables:
         traced, signatures = _trace(model, receiver_fn)
-    root.variables, root.tables = [compat.tf_variable(v) for v in model.variables], tables
+    root.variables, root.tables = [keras_compat.tf_variable(v) for v in model.variables], tables
     functions = {name: _function(traced, signature) for name, signature in signatures.items()}
     if not workers.is_chief(model.distribute_strategy):
         with workers.scratch_path() as path:
             tf.saved_model.save(root, path, functions)
         return None
     directory = atomic.next_version(base)
-    with atomic.publishing(directory) as staging:
+    with atomic.publishing(directory, assets_extra) as staging:
         tf.saved_model.save(root, staging, functions)
         _describe(staging, signatures)
-        _copy_extras(staging, assets_extra or {})
     return directory
 
 
@@ -120,10 +120,3 @@ def _describe(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
     # The optional fingerprint is of the file as it was.
     if tf.io.gfile.exists(fingerprint := os.path.join(directory, "fingerprint.pb")):
         tf.io.gfile.remove(fingerprint)
-
-
-def _copy_extras(directory: str, assets_extra: Mapping[str, str]) -> None:
-    for name, source in assets_extra.items():
-        target = os.path.join(directory, "assets.extra", name)
-        tf.io.gfile.makedirs(os.path.dirname(target))
-        tf.io.gfile.copy(source, target)

@@ -26,7 +26,7 @@ def input_fn():
 
 
 def model_fn(features, labels, mode):
-    """Its shuffle, initializers and dropout all take their seeds from the graph's."""
+    """None of its shuffle, initializers and dropout has a seed of its own."""
     hidden = v1.layers.dense(features["x"], 5, tf.tanh)
     hidden = v1.layers.dropout(hidden, 0.3, training=mode == "train")
     logits = v1.layers.dense(v1.layers.batch_normalization(hidden, training=mode == "train"), 3)
@@ -44,6 +44,7 @@ def model_fn(features, labels, mode):
 
 
 def run(library, directory):
+    tf.keras.utils.set_random_seed(7)  # Once any test has called this, Keras draws on its state.
     config = library.RunConfig(str(directory), 7, 2, 3, keep_checkpoint_max=3)
     estimator = library.Estimator(model_fn, config=config).train(input_fn, steps=4)
     receiver_fn = tf.estimator.export.build_parsing_serving_input_receiver_fn(

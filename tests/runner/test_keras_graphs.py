@@ -7,6 +7,7 @@ import tensorflow as tf
 import estimator_heads as eh
 from tests.runner import programs
 from tests.runner.programs import X, Y, line_input, v1
+from tests.stacks import KERAS_3
 
 pytestmark = pytest.mark.tf_keras
 
@@ -90,7 +91,9 @@ def test_batch_norm_and_dropout_need_no_wiring(tmp_path, functional):
 def test_names_are_stable_and_the_callers_keras_is_untouched(tmp_path):
     def model_fn(features, labels, mode):
         first = tf.keras.layers.Dense(1, kernel_initializer="ones")
-        x = first(first(features["x"]) if mode == eh.ModeKeys.TRAIN else features["x"])
+        # Keras 2 would rename the next layer's variables, as it does under `tf.estimator`.
+        twice = KERAS_3 and mode == eh.ModeKeys.TRAIN
+        x = first(first(features["x"]) if twice else features["x"])
         x = tf.keras.layers.Dense(1, kernel_initializer="ones")(x)
         spec = programs.line_model({"x": x}, labels, mode)
         if mode != eh.ModeKeys.EVAL:

@@ -14,9 +14,10 @@ CLUSTER = {
 }
 PROPERTIES = """
     model_dir tf_random_seed save_summary_steps save_checkpoints_steps save_checkpoints_secs
-    keep_checkpoint_max keep_checkpoint_every_n_hours log_step_count_steps train_distribute device_fn
-    protocol session_creation_timeout_secs checkpoint_save_graph_def cluster_spec task_type task_id
-    global_id_in_cluster is_chief num_ps_replicas num_worker_replicas master evaluation_master service
+    keep_checkpoint_max keep_checkpoint_every_n_hours log_step_count_steps train_distribute
+    device_fn protocol session_creation_timeout_secs checkpoint_save_graph_def cluster_spec
+    task_type task_id global_id_in_cluster is_chief num_ps_replicas num_worker_replicas master
+    evaluation_master service
 """
 
 

@@ -48,29 +48,44 @@ def closing_over(x, loss):
     return {"eval_metrics": (lambda sent: {"m": v1.metrics.mean(x)}, [x])}
 
 
-# fmt: off
 WRONG = [
-    ("strings", PREDICT, lambda x, _: {"predictions": {"x": tf.strings.to_number(tf.as_string(x))}}),
+    (
+        "strings",
+        PREDICT,
+        lambda x, _: {"predictions": {"x": tf.strings.to_number(tf.as_string(x))}},
+    ),
     ("outfeed-dtype", PREDICT, lambda x, _: {"predictions": {"x": tf.cast(x, tf.float16)}}),
     ("float64", EVAL, lambda x, y: {"loss": tf.cast(tf.cast(y, tf.float64) ** 2, tf.float32)}),
     ("lookup-table", EVAL, lambda x, _: {"loss": tf.reduce_sum(lookup(x))}),
-    ("no-xla-kernel", EVAL, lambda x, y: {"loss": tf.numpy_function(abs, [y], tf.float32)[None][0]}),
+    (
+        "no-xla-kernel",
+        EVAL,
+        lambda x, y: {"loss": tf.reshape(tf.numpy_function(abs, [y], tf.float32), [])},
+    ),
     ("summary", TRAIN, lambda x, y: {"train_op": tf.group(synced(y), v1.summary.scalar("y", y))}),
-    ("no-gradient-sync", TRAIN, lambda x, y: {"train_op": sgd().minimize(y, v1.train.get_global_step())}),
-    ("step-not-advanced", TRAIN, lambda x, y: {"train_op": v1.tpu.CrossShardOptimizer(sgd()).minimize(y)}),
+    (
+        "no-gradient-sync",
+        TRAIN,
+        lambda x, y: {"train_op": sgd().minimize(y, v1.train.get_global_step())},
+    ),
+    (
+        "step-not-advanced",
+        TRAIN,
+        lambda x, y: {"train_op": v1.tpu.CrossShardOptimizer(sgd()).minimize(y)},
+    ),
     ("nothing-trained", TRAIN, lambda x, y: {"train_op": v1.train.get_global_step().assign_add(1)}),
     ("build-error", PREDICT, lambda x, _: {"predictions": {"x": x[x > 0]}}),
 ]
-# fmt: on
 
 
 @pytest.mark.estimator
 @pytest.mark.parametrize(("kind", "mode", "fields"), WRONG, ids=[case[0] for case in WRONG])
 def test_faults_are_found(kind, mode, fields):
     report = eh.check_tpu(model(fields), input_fn, modes=[mode])
-    (finding, *_) = [finding for finding in report[mode] if finding.kind == kind] or [str(report)]
+    finding = next((finding for finding in report[mode] if finding.kind == kind), None)
+    assert finding, str(report)
     assert not report.ok
-    assert f"{kind}: {finding.where}\n    {finding.remedy}" in str(report), finding
+    assert f"{kind}: {finding.where}\n    {finding.remedy}" in str(report)
 
 
 @pytest.mark.estimator

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.specs.modes import ModeKeys, check_mode
-from estimator_heads.tpu.graph import build_tpu_graph
-from estimator_heads.tpu.lint import faults
+from estimator_heads.tpu_check.graph import build_tpu_graph
+from estimator_heads.tpu_check.lint import faults
 
 _REMEDIES = {
     "build-error": "Fix the error. Inputs must be dense numbers of a fixed shape: batch with "

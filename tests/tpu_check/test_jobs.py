@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
-from estimator_heads.tpu.graph import build_tpu_graph
-from estimator_heads.tpu.lint import faults
+from estimator_heads.tpu_check.graph import build_tpu_graph
+from estimator_heads.tpu_check.lint import faults
 from tests import graphs
 from tests.export import serving_rules
 from tests.graphs import assert_close, v1
