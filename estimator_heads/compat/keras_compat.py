@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,12 +59,23 @@ def copy_keras_optimizer(optimizer: Any, settings: dict[str, Any]) -> Any:
         return type(optimizer)(inner, **scaling)
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer), _learning_rate=0.0, _hyper=dict.fromkeys(settings, 0.0))
-    config = stand_in.get_config()
+    with unnumbered(stand_in):
+        config = stand_in.get_config()
     twin = type(optimizer)(**config | {key: settings[key] for key in settings.keys() & config})
     for name, value in vars(optimizer).items():
         if name.startswith(("_exclude_from_weight_decay", "gradient_transformers")):
             setattr(twin, name, value)
     return twin
+
+
+@contextlib.contextmanager
+def unnumbered(optimizer: Any) -> Iterator[None]:
+    """Keras 3 numbers optimizers as they are made, which must not reach a checkpoint's names."""
+    with contextlib.ExitStack() as stack:
+        for each in {optimizer, getattr(optimizer, "inner_optimizer", optimizer)}:
+            if is_keras_3(each):
+                stack.enter_context(replaced(each, "name", re.sub(r"_\d+$", "", each.name)))
+        yield
 
 
 def without_gradient_sum(optimizer: Any) -> contextlib.AbstractContextManager[None]:

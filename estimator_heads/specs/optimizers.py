@@ -115,7 +115,8 @@ class Keras3Driver(KerasDriver):
 
     def _build(self, variables: Sequence[Any]) -> None:
         if not self.optimizer.built:
-            with tf.init_scope(), tf.name_scope(self.optimizer.name):
+            unnumbered = keras_compat.unnumbered(self.optimizer)
+            with tf.init_scope(), tf.name_scope("training"), unnumbered:
                 self.optimizer.build(list(variables))
 
     def _assign(self, gradients: Any, variables: Sequence[Any]) -> None:

@@ -114,6 +114,19 @@ def test_names_are_stable_and_the_callers_keras_is_untouched(tmp_path):
     assert programs.serve(exported, x=[[1.0]])["y"][0] == pytest.approx(predicted)
 
 
+@pytest.mark.keras_3
+def test_slot_names_do_not_count_the_optimizers_of_the_process(tmp_path):
+    def train(optimizer):
+        def model_fn(features, labels, mode):
+            logits = dense()(features["x"])
+            return eh.RegressionHead().create_estimator_spec({}, mode, logits, labels, optimizer)
+
+        return eh.Estimator(model_fn, tmp_path).train(line_input(1))
+
+    names = [train(tf.keras.optimizers.Adam()).get_variable_names() for _ in range(2)]
+    assert names[0] == names[1]
+
+
 def test_dropout_can_start_from_a_checkpoint_without_its_state(tmp_path):
     def model_fn(features, labels, mode):
         x = tf.keras.layers.Dropout(1e-9)(features["x"], training=mode == "train")
