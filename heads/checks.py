@@ -28,19 +28,16 @@ class Checks:
     def require(
         self, valid: tf.Tensor, values: tf.Tensor, expectation: str, masked: tf.Tensor | None = None
     ) -> None:
-        """Fails the batch, quoting one of the `values`, unless each is `valid` or `masked`."""
+        """Fails the batch, quoting the `values` at fault, unless each is `valid` or `masked`."""
         if masked is not None:
             valid |= masked
         passed = tf.reduce_all(valid)
         if compat.in_xla():
             self._passed.append(passed)
-        elif values.dtype == tf.string:
-            flat, places = tf.reshape(values, [-1]), tf.where(tf.reshape(~valid, [-1]))
-            self.confirm(passed, f"{expectation}, got", tf.gather_nd(flat, places))
-        else:
-            lowest = -math.inf if values.dtype.is_floating else values.dtype.min
-            offender = tf.reduce_max(tf.where(valid, tf.constant(lowest, values.dtype), values))
-            self.confirm(passed, f"{expectation}, got", offender)
+            return
+        if valid.shape.rank != 2:
+            valid, values = tf.reshape(valid, [-1]), tf.reshape(values, [-1])
+        self.confirm(passed, f"{expectation}, got", tf.gather_nd(values, tf.where(~valid)))
 
     def confirm(self, passed: tf.Tensor, message: str, *details: tf.Tensor | str) -> None:
         """Fails the batch unless the scalar `passed` is true."""

@@ -8,6 +8,7 @@ from estimator_heads.heads import arguments, tensors
 from estimator_heads.heads.base import Predictions
 from estimator_heads.heads.checks import Checks
 from estimator_heads.heads.classifier import Classifier
+from estimator_heads.heads.top_k import top_k
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.classes import Accuracy
@@ -87,11 +88,13 @@ class MultiClassHead(Classifier):
         return tf.reduce_sum(labels * self._class_weights, 1, keepdims=True)
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        # TensorFlow's fused cross entropy computes the gradient too, at four times the cost.
+        log_probabilities = tf.nn.log_softmax(logits)
         if labels.dtype.is_integer:
-            return tf.nn.sparse_softmax_cross_entropy_with_logits(labels[:, 0], logits)[:, None]
+            rows = tf.range(tf.shape(labels, tf.int64)[0])
+            return -tf.gather_nd(log_probabilities, tf.stack([rows[:, None], labels], -1))
         # A class ruled out by a logit of -inf costs nothing while its label is 0.
-        terms = tf.math.multiply_no_nan(tf.nn.log_softmax(logits), labels)
-        return -tf.reduce_sum(terms, 1, keepdims=True)
+        return -tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, labels), 1, keepdims=True)
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
         if self._top_k is None:
@@ -101,8 +104,8 @@ class MultiClassHead(Classifier):
                 "probabilities": probabilities,
                 **self.class_predictions(logits),
             }
-        best, ids = tf.math.top_k(logits, self._top_k)
-        ids, highest = tf.cast(ids, tf.int64), best[..., :1]
+        best, ids = top_k(logits, self._top_k, self.task.classes)
+        highest = best[..., :1]
         total = tf.reduce_sum(tf.exp(logits - highest), -1, keepdims=True)
         return {
             "class_ids": ids[..., :1],

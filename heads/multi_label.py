@@ -9,6 +9,7 @@ from estimator_heads.heads import arguments, checks, label_sets, sigmoid, tensor
 from estimator_heads.heads.base import Predictions
 from estimator_heads.heads.checks import Checks
 from estimator_heads.heads.classifier import Classifier
+from estimator_heads.heads.top_k import top_k
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.histogram import MOST_COLUMNS
@@ -100,9 +101,9 @@ class MultiLabelHead(Classifier):
             scores = tf.sigmoid(logits)
             predictions = {"logits": logits, "probabilities": scores}
         else:
-            best, ids = tf.math.top_k(logits, self._top_k)
+            best, ids = top_k(logits, self._top_k, self.task.classes)
             scores = tf.sigmoid(best)
-            predictions = {"top_k_class_ids": tf.cast(ids, tf.int64), "top_k_probabilities": scores}
+            predictions = {"top_k_class_ids": ids, "top_k_probabilities": scores}
         if self._set_threshold:
             predictions["predicted"] = tf.cast(scores > self._set_threshold[0], tf.int64)
         return predictions

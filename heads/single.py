@@ -18,7 +18,7 @@ from estimator_heads.heads.tracing import Traces
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.layout import MetricLayout, Packed
+from estimator_heads.metrics.layout import MetricLayout, Packed, layout_of
 from estimator_heads.metrics.means import AverageLoss
 from estimator_heads.metrics.running import RunningMetric, running_metrics
 from estimator_heads.specs import replicas
@@ -233,12 +233,12 @@ class SingleHead(Head):
     def _layout(self) -> MetricLayout:
         metrics = [AverageLoss(), *self.own_metrics(), *self._extra_metrics]
         try:
-            return MetricLayout(self.task, self.logits_dimension, metrics)
+            return layout_of(self.task, self.logits_dimension, metrics)
         except ValueError as error:
             raise ValueError(f"{self._owner}: {error}.") from error
 
     def _reduced_loss(self, features: Features, logits: Any, labels: Any) -> tf.Tensor:
-        return replicas.current().reduce(*self._run(self._loss_terms, features, logits, labels))
+        return self._run(self._loss, features, logits, labels)
 
     def _run(
         self, compute: Callable[..., Any], features: Features, logits: Any, labels: Any
@@ -266,7 +266,10 @@ class SingleHead(Head):
     def _pack(self, inputs: _Inputs, features: Features = None) -> Packed:
         return self._layout.pack(sharing.once(self._batch, inputs, features))
 
-    def _loss_terms(self, inputs: _Inputs, features: Features = None) -> tuple[Any, Any]:
+    def _loss(self, inputs: _Inputs, features: Features = None) -> tf.Tensor:
+        return replicas.current().reduce(*self._loss_terms(inputs, features))
+
+    def _loss_terms(self, inputs: _Inputs, features: Features) -> tuple[Any, Any]:
         """The loss as a numerator and a denominator, so that copies of a model can add theirs."""
         batch = sharing.once(self._batch, inputs, features)
         # The tasks of a multi-task head are each reduced alone, then added.
@@ -274,12 +277,12 @@ class SingleHead(Head):
         if self._reduction == Reduction.SUM:
             return batch.loss, None
         if self._reduction == Reduction.SUM_OVER_BATCH_SIZE:
-            rows = (
-                tf.shape(batch.logits)[0] if inputs.steps is None else tf.reduce_sum(inputs.steps)
-            )
-            return batch.loss, tf.cast(rows, tf.float32) * (
-                1 if axis == 0 else self.task.loss_width
-            )
+            if inputs.steps is None:
+                count = tf.cast(tensors.row_count(batch.logits), tf.float32)
+            else:
+                count = tf.reduce_sum(inputs.steps)
+            width = 1 if axis == 0 else self.task.loss_width
+            return batch.loss, count if width == 1 else count * width
         counted = batch.loss_weights
         if self._reduction == SUM_OVER_NONZERO_WEIGHTS:
             counted = tf.sign(counted)
@@ -307,7 +310,7 @@ class SingleHead(Head):
         if row_weights is None:
             row_weights, weighted = tf.ones_like(losses), losses
         else:
-            weighted = tensors.zeroed(losses, masked) * row_weights
+            weighted = tf.math.multiply_no_nan(losses, row_weights)
         loss_weights = row_weights
         if factors is not None:
             loss_weights, weighted = row_weights * factors, weighted * factors

@@ -60,6 +60,11 @@ def as_rows(tensor: tf.Tensor, width: int) -> tf.Tensor:
     return tensor if is_flat else tf.reshape(tensor, [-1, width])
 
 
+def row_count(matrix: tf.Tensor) -> tf.Tensor:
+    """In one op where it can be; indexing a shape takes five."""
+    return tf.size(matrix) if matrix.shape[1] == 1 else tf.shape(matrix)[0]
+
+
 def shaped_like(rows: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Undoes `as_rows`."""
     if logits.shape.rank == 2:
@@ -85,7 +90,7 @@ def aligned(
         return as_rows(tensor, width or 1)
     actual, whole = tf.shape(tensor), tf.shape(logits)
     if width is not None and shape.rank == logits.shape.rank == 2 and shape[1] is not None:
-        fits = tf.equal(actual[0], whole[0])
+        fits = tf.equal(row_count(tensor), row_count(logits))
     else:
         candidates = [tf.concat([whole[:-1], [option]], 0) for option in widths]
         candidates += [whole[:-1]] if 1 in widths else []
@@ -112,8 +117,12 @@ def _padded(shape: tf.Tensor) -> tf.Tensor:
 
 
 def zeroed(values: tf.Tensor, masked: tf.Tensor | None) -> tf.Tensor:
-    """Zeros where `masked`, even over NaN, which multiplying by 0 would keep."""
-    return values if masked is None else tf.where(masked, tf.zeros([], values.dtype), values)
+    """Zeros where `masked`, even over NaN, which a plain product would keep."""
+    if masked is None:
+        return values
+    if values.dtype == tf.float32:  # Several times as fast as a select that broadcasts.
+        return tf.math.multiply_no_nan(values, tf.cast(~masked, tf.float32))
+    return tf.where(masked, tf.zeros([], values.dtype), values)
 
 
 def class_ids(labels: tf.Tensor, classes: int, checks: Checks) -> tf.Tensor:

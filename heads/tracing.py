@@ -20,7 +20,9 @@ class Traces:
 
     def call(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         """`function(inputs)`, for a named tuple of tensors or `None`s that starts with logits."""
-        if not tf.executing_eagerly() or tf.config.functions_run_eagerly():
+        # Replicas cannot add up their losses from within functions of their own.
+        untraced = tf.config.functions_run_eagerly() or tf.distribute.has_strategy()
+        if untraced or not tf.executing_eagerly():
             return function(inputs)
         given = {name: value for name, value in inputs._asdict().items() if value is not None}
         rank = inputs[0].shape.rank

@@ -9,6 +9,7 @@ from estimator_heads import compat
 from estimator_heads.metrics.layout import Layout, Packed
 
 _GraphKeys = tf.compat.v1.GraphKeys
+_MANY = 64  # Fewer sums than this hold no histogram.
 
 
 class Accumulator:
@@ -38,6 +39,7 @@ class Accumulator:
                 synchronization=tf.VariableSynchronization.ON_READ,
                 aggregation=tf.VariableAggregation.SUM,
             )
+            self._changes = _counter() if tf.executing_eagerly() else None
 
     def add(self, sums: Packed | None) -> None:
         """Adds one batch, or nothing. In a v1 graph the op that does so joins `updates`."""
@@ -46,14 +48,28 @@ class Accumulator:
         elif self._compensated:
             update = self._add_compensated(sums)
         else:
-            update = tf.raw_ops.ResourceScatterNdAdd(
-                ref=self.variable.handle,
-                indices=tf.expand_dims(sums.cells, 1),
-                updates=tf.cast(sums.values, tf.float64),
-                use_locking=True,
-            )
-        if not tf.compat.v1.executing_eagerly_outside_functions():
+            update = self._add_float64(*sums)
+        if self._changes is None:
             self.updates.append(update)
+        else:
+            self._changes.assign_add(1, read_value=False)
+
+    def _add_float64(self, cells: tf.Tensor, values: tf.Tensor) -> Any:
+        """A scatter costs some 60 ns a value, far more than anything else in an update."""
+        size, handle = self.layout.size, self.variable.handle
+        if compat.in_xla() or size < _MANY:
+            cells = tf.expand_dims(cells, 1)
+        elif (values.shape[0] or 0) >= size // 4:
+            # Enough values to be worth writing out the whole vector.
+            weights = tf.cast(values, tf.float64)
+            totals = tf.raw_ops.DenseBincount(input=cells, size=size, weights=weights)
+            return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
+        else:  # With hard labels, half of a histogram's values are 0.
+            kept = tf.where(values)
+            cells, values = tf.gather(cells, kept), tf.gather_nd(values, kept)
+        return tf.raw_ops.ResourceScatterNdAdd(
+            ref=handle, indices=cells, updates=tf.cast(values, tf.float64), use_locking=True
+        )
 
     def _add_compensated(self, sums: Packed) -> Any:
         total, error = tf.unstack(self.variable.read_value())
@@ -80,4 +96,23 @@ class Accumulator:
         return self.layout.results(self.state())
 
     def reset(self) -> Any:
+        if self._changes is not None:
+            self._changes.assign_add(1, read_value=False)
         return self.variable.assign(tf.zeros(self.variable.shape, self.variable.dtype))
+
+    def stamp(self) -> tuple[int, bytes]:
+        """When eager, changes whenever the totals do, and costs far less than reading them."""
+        # A distributed variable's first part will do, and needs no other worker.
+        changes, sums = (getattr(v, "values", [v])[0] for v in (self._changes, self.variable))
+        # The first sums give away an assignment that did not come through this class.
+        return int(changes), sums.sparse_read([0, 1]).numpy().tobytes()
+
+
+def _counter() -> tf.Variable:
+    return tf.Variable(
+        0,
+        trainable=False,
+        dtype=tf.int64,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+    )

@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -115,6 +116,18 @@ class MetricLayout:
         ):
             raise ValueError(f"a metric's sums must be tensors of fixed shape, got {value!r}")
         return tuple(value.shape)
+
+
+_layouts: weakref.WeakValueDictionary[Any, MetricLayout] = weakref.WeakValueDictionary()
+
+
+def layout_of(task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> MetricLayout:
+    """Finding a layout builds a graph, so like heads share one. Only our metrics are values."""
+    if not all(type(metric).__module__.startswith("estimator_heads.") for metric in metrics):
+        return MetricLayout(task, logits_dimension, metrics)
+    key = (task, logits_dimension, *((type(m), *vars(m).values()) for m in metrics))
+    layout = _layouts[key] = _layouts.get(key) or MetricLayout(task, logits_dimension, metrics)
+    return layout
 
 
 def concatenate(parts: Sequence[Packed]) -> Packed:

@@ -51,10 +51,10 @@ class CurveArea(Metric):
         return self.key
 
     def sums(self, batch: Batch) -> Sums:
-        return {"histogram": batch.shared(histogram, self.binning)}
+        return batch.shared(histogram, self.binning)
 
     def areas(self, sums: Totals) -> tf.Tensor:
-        return self.area(*tf.unstack(sums["histogram"]))
+        return self.area(sums["negatives"], sums["positives"])
 
     def result(self, sums: Totals) -> Result:
         areas = self.areas(sums)
@@ -133,7 +133,7 @@ class MacroAUC(Metric):
         return super().objection(task) or base.too_many_classes(task, MOST_COLUMNS)
 
     def sums(self, batch: Batch) -> Sums:
-        return {"histogram": batch.shared(histogram, _every_column(batch.task))}
+        return batch.shared(histogram, _every_column(batch.task))
 
     def result(self, sums: Totals) -> Result:
-        return base.mean_where_defined(roc_area(*tf.unstack(sums["histogram"])))
+        return base.mean_where_defined(roc_area(sums["negatives"], sums["positives"]))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from estimator_heads.metrics.accumulator import Accumulator
@@ -16,28 +15,27 @@ class _Reader:
     def __init__(self, accumulator: Accumulator) -> None:
         self.accumulator = accumulator
         self._results: Mapping[str, tf.Tensor] = {}
-        self._state: Any = None  # What `_results` came from, when eager.
+        self._stamp: Any = None  # What `_results` came from, when eager.
         self._graph: Any = None  # Or where, and after how many ops.
         self._op_count = 0
-        self._held: dict[str, tf.Tensor] = {}
+        self._held: dict[str, tf.Tensor] = {}  # The results from before the last reset.
+        self._reset_stamp: Any = None
 
     def result(self, key: str) -> tf.Tensor:
         if not tf.executing_eagerly():
             return self._symbolic_results()[key]
-        state = self.accumulator.state()
-        bits = state.numpy().view(np.int64)
-        if bits.any():
-            self._held = {}
-        if not np.array_equal(bits, self._state):
-            self._results, self._state = self.accumulator.layout.results(state), bits
-            self._graph = None
-        return self._held.get(key, self._results[key])
+        stamp = self.accumulator.stamp()
+        if stamp == self._reset_stamp and key in self._held:
+            return self._held[key]
+        if stamp != self._stamp:
+            self._results, self._stamp, self._graph = self.accumulator.results(), stamp, None
+        return self._results[key]
 
     def _symbolic_results(self) -> Mapping[str, tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         since = graph.get_operations()[self._op_count :] if graph is self._graph else None
         if since is None or any(op.op_def.is_stateful for op in since):
-            self._results, self._state, self._graph = self._merged_results(), None, graph
+            self._results, self._stamp, self._graph = self._merged_results(), None, graph
         self._op_count = len(graph.get_operations())
         return self._results
 
@@ -52,10 +50,11 @@ class _Reader:
         if not tf.executing_eagerly():
             return self.accumulator.reset()
         # A loop that reads and resets one metric at a time must not find the others at zero.
-        if self.accumulator.state().numpy().any():
+        if self.accumulator.stamp() != self._reset_stamp:
             self.result(key)
             self._held = dict(self._results)
             self.accumulator.reset()
+            self._reset_stamp = self.accumulator.stamp()
         self._held.pop(key, None)
         return None
 

@@ -18,12 +18,15 @@ class Decisions(Metric):
 
     def sums(self, batch: Batch) -> Sums:
         sums = {"positive": batch.shared(label_total), "weight": batch.weight}
+        weights = batch.weights
+        if batch.task.loss_width != batch.task.columns:
+            weights = tf.broadcast_to(weights, tf.shape(batch.logits))
         for index, threshold in enumerate(self.thresholds):
-            yes = batch.logits > 0 if threshold is None else batch.predictions > threshold
-            # Not a matmul, which GPUs and TPUs run at reduced precision.
-            weights = batch.weights * tf.cast(yes, tf.float32)
-            sums[f"yes{index}"] = tf.reduce_sum(weights)
-            sums[f"hit{index}"] = tf.reduce_sum(weights * batch.labels)
+            margins = batch.logits if threshold is None else batch.predictions - threshold
+            # The weights where the margin is positive, in one vectorised op.
+            yes = tf.raw_ops.ReluGrad(gradients=weights, features=margins)
+            sums[f"yes{index}"] = tf.reduce_sum(yes)
+            sums[f"hit{index}"] = tf.reduce_sum(yes * batch.labels)
         return sums
 
     def result(self, sums: Totals) -> Result:

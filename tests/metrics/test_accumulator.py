@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn.metrics import roc_auc_score
 
 import estimator_heads as eh
 from estimator_heads.metrics.accumulator import Accumulator
@@ -52,6 +54,40 @@ def test_a_result_inside_a_function_sees_the_updates_before_it():
         return [head.update_metrics(metrics, {}, [[0]], [y])["label/mean"].result() for y in (1, 3)]
 
     assert twice() == [1, 2]
+
+
+def test_eager_results_are_never_stale():
+    """Both batches have the same loss and weight."""
+    head = eh.BinaryClassHead()
+    metrics = head.metrics()
+    mean = metrics["label/mean"]
+
+    @tf.function
+    def start_over(labels):
+        mean.reset_state()
+        head.update_metrics(metrics, {}, [[0.0]], labels)
+
+    for label in (1.0, 0.0, 1.0):
+        start_over(tf.constant([label]))
+        assert mean.result() == label
+    for variable in mean.variables:
+        variable.assign(tf.zeros_like(variable))
+    assert mean.result() == 0
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_large_batch_of_known_size_is_counted_like_any_other(jit_compile):
+    rng, head = np.random.default_rng(0), eh.BinaryClassHead()
+    logits = rng.normal(size=(10_000, 1)).astype(np.float32)
+    labels, metrics = logits + rng.normal(size=logits.shape) > 0, head.metrics()
+
+    @tf.function(jit_compile=jit_compile)
+    def update(logits, labels):
+        head.update_metrics(metrics, {}, logits, labels)
+
+    update(logits, labels)
+    assert metrics["auc"].result().numpy() == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
+    assert metrics["accuracy"].result().numpy() == pytest.approx(np.mean(labels == (logits > 0)))
 
 
 def test_updating_one_metric_directly_names_the_right_call():

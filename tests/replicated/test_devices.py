@@ -24,8 +24,10 @@ def gpu_kernels(op_type):
 
 def runs_on_a_gpu(op):
     def allows(rule):
-        types = {dtype.as_datatype_enum for dtype in tf.nest.flatten(op.get_attr(rule.name))}
-        return types <= set(rule.allowed_values.list.type)
+        values = {
+            getattr(x, "as_datatype_enum", x) for x in tf.nest.flatten(op.get_attr(rule.name))
+        }
+        return values <= {*rule.allowed_values.list.type, *rule.allowed_values.list.s}
 
     return any(all(map(allows, kernel.constraint)) for kernel in gpu_kernels(op.type))
 
