@@ -1,0 +1,68 @@
+"""Prints Markdown tables of the races and of the scaling. Arguments choose among them by name."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads this as it loads.
+
+import statistics
+
+import tensorflow as tf
+from absl import app, flags, logging
+
+from benchmarks import many_tasks, one_head, scaling, training
+from benchmarks.race import FLOOR, OURS, spread
+
+CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
+RACES = [
+    one_head.eager_update,
+    one_head.eager_gradient,
+    one_head.traced_update,
+    one_head.multi_class_update,
+    many_tasks.twelve_heads,
+    many_tasks.forty_eight_tasks,
+    one_head.top_k,
+    training.runner,
+    training.towers,
+]
+
+
+def _cell(times):
+    median = statistics.median(times)
+    amount = f"{median:.3g} s" if median >= 1 else f"{median * 1e3:.3g} ms"
+    return f"{amount} ±{spread(times):.0%}" if len(times) > 1 else f"{amount}, once"
+
+
+def _report(race):
+    """Prints a race's row, and returns its speed-up if it had a peer."""
+    times = race.run()
+    ours, floor = times.pop(OURS), times.pop(FLOOR)
+    ratio, against = None, ["", "", ""]
+    for peer, theirs in times.items():
+        ratio = statistics.median(theirs) / statistics.median(ours)
+        verdict = f"{race.goal:.3g}x" + ("" if ratio >= race.goal else ", missed")
+        against = [f"{_cell(theirs)} ({peer})", f"{ratio:.3g}x", verdict]
+    print("|", " | ".join([race.name, _cell(ours), _cell(floor), *against]), "|", flush=True)
+    return ratio
+
+
+def main(arguments):
+    logging.set_verbosity(logging.ERROR)
+    tf.get_logger().setLevel("ERROR")
+    names = [*(races.__name__ for races in RACES), "scaling"]
+    chosen = arguments[1:] or names
+    if not set(chosen) <= set(names):
+        raise app.UsageError(f"Choose among {names}, got {chosen}.")
+    print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores\n")
+    print("| Work | Ours | Floor | Peer | Speed-up | Goal |\n|---|---|---|---|---|---|")
+    races = (race for races in RACES if races.__name__ in chosen for race in races())
+    rows = [(race.name, ratio, race.goal) for race in races if (ratio := _report(race))]
+    if CHART.value:
+        from benchmarks import chart  # Only this needs Matplotlib.
+
+        chart.draw(rows, CHART.value)
+    if "scaling" in chosen:
+        print("", *scaling.report(), sep="\n")
+
+
+if __name__ == "__main__":
+    app.run(main)
