@@ -34,14 +34,15 @@ def tasks(count):
 
 
 def towers(count):
-    """Each tower has 256 rows."""
+    """Each tower has 2,048 rows."""
     devices = [f"/cpu:{index}" for index in range(count)]
     model_fn = eh.replicate_model_fn(training.model_with_head([256, 256]), devices=devices)
-    return training.in_a_session(model_fn, 256 * count, 256, count).seconds
+    return training.in_a_session(model_fn, 2048 * count, 256, count).seconds
 
 
-# Both sizes are too large for the processor's caches, which would flatter the smaller one.
-SIZES = {rows: 1_000_000, classes: 10_000, tasks: 48, towers: 2}
+# glibc maps fresh pages for every tensor above 32 MB, which triples the time of a row. The second
+# pair of sizes crosses that step; MALLOC_MMAP_MAX_=0 removes it.
+SIZES = [(rows, 100_000), (rows, 1_000_000), (classes, 10_000), (tasks, 48), (towers, 2)]
 
 
 def _megabytes(field):
@@ -49,10 +50,10 @@ def _megabytes(field):
 
 
 def _measure(work, size):
-    work(2)()  # TensorFlow's own first allocations.
+    rows(2)()  # TensorFlow's own first allocations.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = _megabytes("VmRSS"), work(size)
-    return statistics.median(seconds() for _ in range(7)), _megabytes("VmHWM") - before
+    return statistics.median(seconds() for _ in range(5)), _megabytes("VmHWM") - before
 
 
 def _long_evaluation():
@@ -75,7 +76,7 @@ def _alone(function, *arguments):
 def report():
     """The lines of a table. Memory is read from Linux's `/proc`."""
     yield "| Ten times the | Step, ms | Growth | Peak memory, MB | Growth |\n|---|---|---|---|---|"
-    for work, size in SIZES.items():
+    for work, size in SIZES:
         (fast, small), (slow, large) = (_alone(_measure, work, n) for n in (size, 10 * size))
         yield (
             f"| {work.__name__}, from {size:,} | {fast * 1e3:.3g} to {slow * 1e3:.3g} "

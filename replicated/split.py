@@ -118,4 +118,4 @@ def _named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         return
     parts = value if isinstance(value, list | tuple) else tf.nest.flatten(value)
     for key, part in value.items() if isinstance(value, Mapping) else enumerate(parts):
-        yield from _named_leaves(part, f"{name}[{key!r}]" if name else key)
+        yield from _named_leaves(part, f"{name}[{key!r}]" if name else str(key))

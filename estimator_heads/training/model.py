@@ -249,7 +249,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         spared = [self.trainable_variables[i] for i in options.pop("without_weight_decay")]
         self.compile(**options)
         if spared:
-            inner = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+            inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
             inner.exclude_from_weight_decay(var_list=spared)
         if self.built:
             gradients.build(self.optimizer, self.trainable_variables)

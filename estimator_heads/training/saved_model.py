@@ -54,13 +54,13 @@ def _trace(model: Any, receiver_fn: Callable[[], Any]) -> tuple[Any, dict[str, S
     signatures: dict[str, SignatureDef] = {}
 
     def serve() -> None:
-        receiver = receiver_fn() if callable(receiver_fn) else None
+        receiver: Any = receiver_fn() if callable(receiver_fn) else None
         if not hasattr(receiver, "receiver_tensors_alternatives"):
             raise TypeError(
                 "HeadModel: serving_input_receiver_fn must be a function that returns a "
                 f"ServingInputReceiver, got {receiver_fn if receiver is None else receiver!r}."
             )
-        features, fed, alternatives = receiver  # type: ignore[misc]
+        features, fed, alternatives = receiver
         logits = tf.function(lambda: model(features, training=False), autograph=False)()
         outputs = model.head.export_outputs(model.head.served_predictions(features, logits))
         signatures.update(build_all_signature_defs(fed, with_default(outputs), alternatives))
