@@ -110,7 +110,7 @@ class Tower(replicas.Replicas):
         if shift:
             graph.seed = random.SystemRandom().getrandbits(30) if seed is None else seed + shift
         try:
-            with keras_compat.shifted_keras_seeds(shift):
+            with keras_compat.shifted_keras_seeds(lambda _: shift):
                 yield
         finally:
             graph.seed = seed

@@ -154,3 +154,18 @@ def give_hooks_a_plain_step(step: tf.Variable) -> None:
     such a hook would wait forever.
     """
     tf.compat.v1.add_to_collection(training_util.GLOBAL_STEP_READ_KEY, step.read_value())
+
+
+def comparing_with_numbers() -> contextlib.AbstractContextManager[None]:
+    """Makes `tensor == 0` compare values, as Keras's optimizers assume, in a v1 graph too."""
+    original = tf.Tensor.__eq__
+
+    def equals(tensor: tf.Tensor, other: Any) -> Any:
+        return tf.equal(tensor, other) if type(other) is int else original(tensor, other)
+
+    return replaced(tf.Tensor, "__eq__", equals)
+
+
+def rewire(identity: tf.Tensor, source: tf.Tensor) -> None:
+    """Changes the input of an op that no session has run yet."""
+    identity.op._update_input(0, source)

@@ -84,8 +84,8 @@ def without_gradient_sum(optimizer: Any) -> contextlib.AbstractContextManager[No
     return replaced(inner, "_all_reduce_sum_gradients", list)
 
 
-def shifted_keras_seeds(shift: int) -> contextlib.AbstractContextManager[None]:
-    """Shifts the seeds that Keras 3 layers draw, which offers no hook for it."""
+def shifted_keras_seeds(shift: Callable[[Any], int]) -> contextlib.AbstractContextManager[None]:
+    """Adds `shift(generator)` to each seed that a Keras 3 layer draws; Keras has no hook for it."""
     generator = getattr(getattr(tf.keras, "random", None), "SeedGenerator", None)
     if generator is None:
         return contextlib.nullcontext()
@@ -93,9 +93,16 @@ def shifted_keras_seeds(shift: int) -> contextlib.AbstractContextManager[None]:
 
     def shifted(self: Any, ordered: bool = True) -> tf.Tensor:
         seed = draw(self, ordered)
-        return seed + tf.constant([shift, 0], seed.dtype)
+        return seed + tf.constant([shift(self), 0], seed.dtype)
 
     return replaced(generator, "next", shifted)
+
+
+def refresh_normalization(model: Any) -> None:
+    """A `Normalization` layer computes with copies of its variables, which a restore misses."""
+    for layer in model._flatten_layers():
+        if is_keras(layer, "Normalization"):
+            layer.finalize_state()
 
 
 class KerasTrainerHooks:

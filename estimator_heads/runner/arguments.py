@@ -5,14 +5,7 @@ import numbers
 from collections.abc import Callable, Collection
 from typing import Any
 
-_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-
-
-def argument_names(function: Callable[..., Any]) -> list[str]:
-    """The named arguments of a function, less those that `functools.partial` has bound."""
-    parameters = inspect.signature(function).parameters.values()
-    bound = getattr(function, "keywords", {})
-    return [p.name for p in parameters if p.kind in _BY_NAME and p.name not in bound]
+from estimator_heads.specs.model_fn import argument_names
 
 
 def call(function: Callable[..., Any], **offered: Any) -> Any:

@@ -19,7 +19,7 @@ from estimator_heads.runner.run_config import RunConfig, one_model_dir
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
 from estimator_heads.specs.metric_ops import as_pairs
-from estimator_heads.specs.model_fn import call_model_fn
+from estimator_heads.specs.model_fn import argument_names, call_model_fn
 from estimator_heads.specs.modes import ModeKeys
 
 _Self = TypeVar("_Self", bound="Estimator")
@@ -50,7 +50,7 @@ class Estimator:
     ) -> None:
         offered = ["features", "labels", "mode", "params", "config"]
         arguments.check_function("model_fn", model_fn, offered)
-        taken = arguments.argument_names(model_fn)
+        taken = argument_names(model_fn)
         for name in ["features", "params"] if params else ["features"]:
             if name not in taken:
                 raise ValueError(f"model_fn must take {name}, got one that takes {taken}.")
@@ -84,10 +84,10 @@ class Estimator:
         return checkpoints.last_whole(self.model_dir)
 
     def get_variable_names(self) -> list[str]:
-        return [name for name, _ in tf.train.list_variables(self._trained())]
+        return [name for name, _ in tf.train.list_variables(self.__trained())]
 
     def get_variable_value(self, name: str) -> Any:
-        return tf.train.load_variable(self._trained(), name)
+        return tf.train.load_variable(self.__trained(), name)
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where `evaluate(name=name)` writes its summaries."""
@@ -113,7 +113,7 @@ class Estimator:
         hooks, listeners = list(read_hooks(hooks)), list(saving_listeners or ())
         if not all(isinstance(x, tf.compat.v1.train.CheckpointSaverListener) for x in listeners):
             raise TypeError(f"saving_listeners must be CheckpointSaverListeners, got {listeners}.")
-        model = self._model(ModeKeys.TRAIN)
+        model = self.__model(ModeKeys.TRAIN)
         if max_steps is not None and checkpoints.step_of(model.checkpoint) >= max_steps:
             tf.get_logger().info("Not training: %s has reached max_steps.", model.checkpoint)
             return self
@@ -121,7 +121,7 @@ class Estimator:
             hooks.append(tf.compat.v1.train.StopAtStepHook(steps, max_steps))
         if self.config.train_distribute:
             sessions.start_server(self.config)
-        loops.train(model, self._source(input_fn, ModeKeys.TRAIN), hooks, listeners)
+        loops.train(model, self.__source(input_fn, ModeKeys.TRAIN), hooks, listeners)
         return self
 
     def evaluate(
@@ -134,8 +134,8 @@ class Estimator:
     ) -> dict[str, Any]:
         """The metrics, `loss` and `global_step` over `steps` batches or the whole input."""
         arguments.check_number("steps", steps, at_least=1)
-        model = self._model(ModeKeys.EVAL, checkpoint_path)
-        source_fn = self._source(input_fn, model.mode)
+        model = self.__model(ModeKeys.EVAL, checkpoint_path)
+        source_fn = self.__source(input_fn, model.mode)
         return loops.evaluate(model, source_fn, steps, read_hooks(hooks), self.eval_dir(name))
 
     def predict(
@@ -147,8 +147,8 @@ class Estimator:
         yield_single_examples: bool = True,
     ) -> Iterator[Any]:
         """Yields the predictions of each example, or of each batch. Labels are dropped."""
-        model = self._model(ModeKeys.PREDICT, checkpoint_path)
-        source_fn = self._source(input_fn, model.mode)
+        model = self.__model(ModeKeys.PREDICT, checkpoint_path)
+        source_fn = self.__source(input_fn, model.mode)
         for batch in loops.predict(model, source_fn, predict_keys, read_hooks(hooks)):
             yield from loops.rows(batch) if yield_single_examples else [batch]
 
@@ -186,7 +186,7 @@ class Estimator:
         if checkpoint is None and self._warm_start_settings:
             source = warm_source(self._warm_start_settings)
             checkpoint = checkpoints.last_whole(source) if tf.io.gfile.isdir(source) else source
-        model = self._model(ModeKeys.PREDICT, checkpoint or self._trained())
+        model = self.__model(ModeKeys.PREDICT, checkpoint or self.__trained())
         directory = atomic.next_version(export_dir_base)
         with atomic.publishing(directory, assets_extra) as staging:
             options = (as_text, strip_default_attrs)
@@ -194,19 +194,26 @@ class Estimator:
         tf.get_logger().info("Exported %s to %s.", model.checkpoint, directory)
         return os.fsencode(directory)
 
-    def _trained(self) -> str:
+    # Mangled, because subclasses use such names for their own methods.
+
+    def __trained(self) -> str:
         if (checkpoint := self.latest_checkpoint()) is None:
             raise ValueError(f"model_dir must hold a checkpoint, got none in {self.model_dir}.")
         return checkpoint
 
-    def _model(self, mode: str, checkpoint_path: atomic.Path | None = None) -> Model:
+    def __model(self, mode: str, checkpoint_path: atomic.Path | None = None) -> Model:
         checkpoint = os.fsdecode(checkpoint_path) if checkpoint_path else self.latest_checkpoint()
+        if checkpoint and tf.io.gfile.isdir(checkpoint):
+            raise ValueError(
+                "checkpoint_path must be one checkpoint, such as tf.train.latest_checkpoint gives, "
+                f"got the directory {checkpoint}."
+            )
         if mode != ModeKeys.TRAIN and not (checkpoint or self._warm_start_settings):
             sessions.warn_untrained(self.model_dir)
         spec_fn = functools.partial(self._call_model_fn, mode=mode, config=self.config)
         return Model(mode, spec_fn, self.config, checkpoint, self._warm_start_settings)
 
-    def _source(self, input_fn: InputFn, mode: str) -> Callable[..., Any]:
+    def __source(self, input_fn: InputFn, mode: str) -> Callable[..., Any]:
         check_input_fn(input_fn)
         return functools.partial(self._call_input_fn, input_fn, mode)
 

@@ -49,7 +49,8 @@ class _SavedModels(Exporter):
         arguments.check_function("serving_input_receiver_fn", serving_input_receiver_fn, [])
         arguments.check_number("exports_to_keep", exports_to_keep, at_least=1)
         self._name, self._keep = name, exports_to_keep
-        self._options = (serving_input_receiver_fn, assets_extra, as_text)
+        self._receiver_fn = serving_input_receiver_fn
+        self._options: dict[str, Any] = {"assets_extra": assets_extra, "as_text": as_text}
 
     @property
     def name(self) -> str:
@@ -65,7 +66,9 @@ class _SavedModels(Exporter):
     ) -> bytes | None:
         if not self._wants(estimator, export_path, eval_result, is_the_final_export):
             return None
-        path = estimator.export_saved_model(export_path, *self._options, checkpoint_path)
+        path = estimator.export_saved_model(
+            export_path, self._receiver_fn, checkpoint_path=checkpoint_path, **self._options
+        )
         for old in atomic.versions(export_path)[: -self._keep] if self._keep else ():
             atomic.withdraw(old)
         return path

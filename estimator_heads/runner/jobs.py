@@ -103,7 +103,7 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
     if not config.cluster_spec or config.task_type == "master":
         listeners.append(evaluator)
     estimator.train(
-        train_spec.input_fn,
+        input_fn=train_spec.input_fn,
         hooks=train_spec.hooks,
         max_steps=train_spec.max_steps,
         saving_listeners=listeners,
@@ -150,7 +150,11 @@ class _Evaluator(tf.compat.v1.train.CheckpointSaverListener):  # type: ignore[mi
         self._checkpoint, self._due = checkpoint, time.time() + spec.throttle_secs
         try:
             self.results = self._estimator.evaluate(
-                spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name
+                input_fn=spec.input_fn,
+                steps=spec.steps,
+                hooks=spec.hooks,
+                checkpoint_path=checkpoint,
+                name=spec.name,
             )
             self._finished = is_last or self.results["global_step"] >= self._max_steps
             self.exports = [self._export(each, self._finished) for each in spec.exporters]

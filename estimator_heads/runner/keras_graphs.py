@@ -1,5 +1,6 @@
 """Makes Keras layers and optimizers do in a graph what they do eagerly."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads.compat import keras_compat
+from estimator_heads.runner import strategies
 from estimator_heads.specs import graphs, optimizers
 from estimator_heads.specs.estimator_spec import EstimatorSpec
-from estimator_heads.specs.updates import layer_updates
+from estimator_heads.specs.updates import layer_updates, seed_updates
 
 
 @contextlib.contextmanager
@@ -24,7 +26,7 @@ def driven_optimizers() -> Iterator[list[tf.Operation]]:
                 "apply_gradients needs a gradient, got only None. In a graph, differentiate with "
                 "respect to tf.compat.v1.trainable_variables(), or use a GradientTape."
             )
-        step = optimizers.driver_for("model_fn", optimizer).apply(pairs, None)
+        step = optimizers.driver_for("model_fn", optimizer).apply(strategies.scalable(pairs), None)
         if step.graph is graph:
             steps.append(step)
         return step
@@ -36,7 +38,7 @@ def driven_optimizers() -> Iterator[list[tf.Operation]]:
 def completed(spec: EstimatorSpec, optimizer_steps: list[tf.Operation]) -> EstimatorSpec:
     """The spec with a train op that includes what Keras leaves dangling in a graph."""
     train_op = spec.train_op if isinstance(spec.train_op, tf.Operation) else spec.train_op.op
-    running = graphs.ancestors([train_op])
+    running = graphs.ancestors([train_op, *_held_by(spec.training_hooks)])
     written = {variable for op in running for variable in graphs.written_variables(op)}
     missing = [] if running.intersection(optimizer_steps) else list(optimizer_steps)
     if keras_compat.KERAS_3:
@@ -53,9 +55,53 @@ def completed(spec: EstimatorSpec, optimizer_steps: list[tf.Operation]) -> Estim
     return spec._replace(train_op=tf.group(train_op, missing)) if missing else spec
 
 
+def _held_by(hooks: Any) -> list[tf.Operation]:
+    """The ops among the hooks' attributes. As in a GAN, a hook may run an optimizer's step."""
+    values = [value for hook in hooks for value in vars(hook).values()]
+    held = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+    return [x for x in held if isinstance(x, tf.Operation)]
+
+
+def distinct_seeds() -> contextlib.AbstractContextManager[None]:
+    """Gives each call of one Keras 3 dropout layer a mask of its own, though all read one state."""
+    calls: collections.Counter[Any] = collections.Counter()
+
+    def shift(generator: Any) -> int:
+        calls[generator] += 1
+        return (calls[generator] - 1) << 16  # Clear of the towers' shifts.
+
+    return keras_compat.shifted_keras_seeds(shift)
+
+
+def with_advancing_seeds(spec: EstimatorSpec) -> EstimatorSpec:
+    """The eval or predict spec, with a hook that gives dropout a new mask for each batch."""
+    if not _seeds():
+        return spec
+    outputs = tf.nest.flatten([spec.loss, spec.predictions], expand_composites=True)
+    with tf.control_dependencies([tensor for tensor in outputs if tf.is_symbolic_tensor(tensor)]):
+        done = tf.constant(0)
+    hook = _Run(seed_updates(done.graph.get_operations(), done))
+    return spec._replace(
+        evaluation_hooks=[*spec.evaluation_hooks, hook],
+        prediction_hooks=[*spec.prediction_hooks, hook],
+    )
+
+
+class _Run(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+    def __init__(self, ops: list[Any]) -> None:
+        self._ops = ops
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.compat.v1.train.SessionRunArgs(self._ops)
+
+
+def _seeds() -> list[tf.Variable]:
+    return [v for v in tf.compat.v1.global_variables() if "seed_generator_state" in v.name]
+
+
 def initialize_unsaved_seeds(checkpoint: str) -> None:
     """Lets Keras 3's dropout start from a checkpoint that has no state for it, as Keras 2's."""
-    seeds = [v for v in tf.compat.v1.global_variables() if "seed_generator_state" in v.name]
+    seeds = _seeds()
     saved = dict(tf.train.list_variables(checkpoint)) if seeds else {}
     for variable in seeds:
         if variable.name.split(":")[0] not in saved:

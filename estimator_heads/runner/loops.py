@@ -85,7 +85,7 @@ def evaluate(
         hooks = [*input_hooks, *hooks, *spec.evaluation_hooks, final]
         batches = 0
         with sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks) as run:
-            while batches != steps and not run.should_stop():
+            while (steps is None or batches < steps) and not run.should_stop():
                 run.run(update)
                 batches += 1
         if not batches:

@@ -51,7 +51,12 @@ class Model:
 
     def build(self, source_fn: Callable[..., Any]) -> tuple[EstimatorSpec, list[Any]]:
         """The spec, fed by an input function, and the hooks that start the input."""
-        with _building, keras_compat.fresh_keras_names(), keras_graphs.driven_optimizers() as steps:
+        with (
+            _building,
+            keras_compat.fresh_keras_names(),
+            keras_graphs.distinct_seeds(),
+            keras_graphs.driven_optimizers() as steps,
+        ):
             if tf.distribute.has_strategy():
                 spec, hooks = strategies.replicated_spec(self.config, source_fn, self.spec_fn)
             else:
@@ -61,6 +66,8 @@ class Model:
                 spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
         if self.mode == ModeKeys.TRAIN:
             spec = keras_graphs.completed(spec, steps)
+        else:
+            spec = keras_graphs.with_advancing_seeds(spec)
         if self.checkpoint is not None:
             keras_graphs.initialize_unsaved_seeds(self.checkpoint)
         elif self.warm_start is not None:

@@ -83,6 +83,8 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
 
 
 def read_hooks(hooks: Hooks) -> tuple[tf.compat.v1.train.SessionRunHook, ...]:
+    if not isinstance(hooks, Iterable | None):
+        raise TypeError(f"hooks must be a list of SessionRunHook objects, got {hooks!r}.")
     hooks = tuple(hooks or ())
     for hook in hooks:
         if not isinstance(hook, tf.compat.v1.train.SessionRunHook):

@@ -54,6 +54,14 @@ def _keras_updates(metric: Any) -> list[Any]:
         for op in ops
         if owners.intersection(graphs.written_variables(op)) and graphs.updated_variables(op)
     ]
+    overwrites = {
+        tuple(op.inputs[i].ref() for i in (0, 1)) for op in updates if op.type == "AssignVariableOp"
+    }
+    if len(overwrites) > len({handle for handle, _ in overwrites}):
+        raise ValueError(
+            f"In a graph, Keras 3's {metric.name!r} would lose all but one of its update_state "
+            "calls. Call it once, on concatenated values."
+        )
     # A count of rows of known shape needs no input, so it would run once more as the input ends.
     with tf.control_dependencies([tensor for op in updates for tensor in op.inputs]):
         return [

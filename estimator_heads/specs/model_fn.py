@@ -6,14 +6,23 @@ from typing import Any
 
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def argument_names(function: Callable[..., Any]) -> list[str]:
+    """The named arguments of a function, less those that `functools.partial` has bound."""
+    parameters = inspect.signature(function).parameters.values()
+    bound = getattr(function, "keywords", {})
+    return [p.name for p in parameters if p.kind in _BY_NAME and p.name not in bound]
+
 
 def call_model_fn(
     model_fn: Callable[..., Any], features: Any, labels: Any, mode: str, params: Any, config: Any
 ) -> EstimatorSpec:
     """The function's spec as one of ours, whether it returns that, a TPU's or `tf.estimator`'s."""
-    taken = inspect.signature(model_fn).parameters
+    taken = argument_names(model_fn)
     if labels is not None and "labels" not in taken:
-        raise ValueError(f"The input_fn gives labels, but the model_fn takes only {list(taken)}.")
+        raise ValueError(f"The input_fn gives labels, but the model_fn takes only {taken}.")
     offered = {"labels": labels, "mode": mode, "params": params, "config": config}
     spec = model_fn(features=features, **{k: v for k, v in offered.items() if k in taken})
     if hasattr(spec, "as_estimator_spec"):

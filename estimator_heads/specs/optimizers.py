@@ -87,7 +87,8 @@ class KerasDriver(LegacyKerasDriver):
                 strategy.extended.call_for_each_replica(self._assign, (gradients, variables))
                 return tf.constant(True)
 
-            return tf.function(update, autograph=False)()
+            with compat.comparing_with_numbers():
+                return tf.function(update, autograph=False)()
 
         update = tf.distribute.get_replica_context().merge_call(in_one_function, (gradients,))
         return update, keras_compat.iteration_counter(self.optimizer) is step

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.compat import keras_layers
 from estimator_heads.specs import graphs, optimizers, replicas
 from estimator_heads.specs.updates import layer_updates, without_set_aside
 
@@ -55,9 +56,7 @@ def _minimize(
     optimizer = _without_cross_shard(owner, optimizers.instance(optimizer))
     driver = optimizers.driver_for(owner, optimizer)
     if variables is None:
-        variables = [
-            variable for variable in tf.compat.v1.trainable_variables() if variable.trainable
-        ]
+        variables = keras_layers.trainable_variables()
     pairs = driver.gradients(loss, tf.nest.flatten(variables)) if variables else []
     pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
     if not pairs:

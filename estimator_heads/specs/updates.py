@@ -28,6 +28,13 @@ def without_set_aside(updates: Any) -> list[Any]:
     return [update for update in flat if getattr(update, "op", update) not in idle]
 
 
+def seed_updates(ops: Iterable[tf.Operation], outputs: tf.Tensor) -> list[Any]:
+    """Those of the `layer_updates` that advance dropout, which can be on in any mode."""
+    written = {op: graphs.written_variables(op) for op in ops}
+    seeds = {op for op in written if any(_SEEDS.search(owner.name) for owner in written[op])}
+    return layer_updates([op for op in written if op in seeds or not written[op]], outputs)
+
+
 def layer_updates(ops: Iterable[tf.Operation], loss: tf.Tensor) -> list[Any]:
     """Those of `ops` that are in `UPDATE_OPS`, move batch norm's statistics or advance dropout."""
     collected = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)

@@ -53,8 +53,10 @@ class Checkpoints:
         with self._strategy.scope():
             gradients.build(model.optimizer, model.trainable_variables)
             self._place = tf.Variable([0, 0], trainable=False, dtype=tf.int64)
+        # Keras 3 does not track seeds, or the layers that a body keeps in a list.
+        variables = [keras_compat.tf_variable(variable) for variable in model.body.variables]
         self._checkpoint = tf.train.Checkpoint(
-            body=model.body, optimizer=model.optimizer, place=self._place
+            body=model.body, variables=variables, optimizer=model.optimizer, place=self._place
         )
         # Made now, since within the scope it would be a collective op that not all workers reach.
         _ = self._checkpoint.save_counter
@@ -92,6 +94,7 @@ class Checkpoints:
                 f"Checkpoints: directory must hold checkpoints of this model and optimizer, "
                 f"got {path!r}: {error!s:.300}"
             ) from error
+        keras_compat.refresh_normalization(self.model.body)
 
     def _check_workers_agree(self) -> None:
         """Workers that restored different checkpoints would train different models."""

@@ -32,7 +32,8 @@ def train_epoch(
         model: Compiled with an optimizer.
         dataset: Batches `(features, labels)` or `(features, labels, sample_weight)`. Under a
             strategy, a `tf.data.Dataset` of global batches or a distributed one.
-        steps: Ends the epoch after this many batches.
+        steps: Ends the epoch after this many batches. An iterator or an endless dataset goes on
+            from there in the next epoch; any other dataset starts over.
         log_every: Each this many steps, `writer` gets the losses averaged over those steps.
         writer: Also gets the epoch's results, tagged `epoch/<key>`.
         checkpoints: Saves as it goes, and skips the batches that a restored epoch had trained on.
@@ -48,6 +49,11 @@ def train_epoch(
         `train_epoch(model, dataset.shuffle(1000).batch(32))["loss"]`
     """
     log_every = arguments.count("train_epoch", "log_every", log_every, 1)
+    if isinstance(model, HeadModel) and steps is not None and _is_endless(dataset):
+        if model.step.endless[0] is not dataset:
+            batches = _distributed("train_epoch", model.distribute_strategy, dataset)
+            model.step.endless = dataset, iter(batches)
+        dataset = model.step.endless[1]
     epoch = _Epoch("train_epoch", model, dataset, steps, writer, verbose)
     if getattr(model, "optimizer", None) is None:
         raise ValueError("train_epoch: model has no optimizer. Call model.compile(optimizer=...).")
@@ -169,9 +175,14 @@ class _Epoch:
         if not isinstance(dataset, tf.data.Dataset):
             return self._steps
         batches = int(dataset.cardinality())
-        if batches == tf.data.INFINITE_CARDINALITY and self._steps is None:
+        if _is_endless(dataset) and self._steps is None:
             raise ValueError(f"{self._owner}: an endless dataset needs steps, got None.")
         return min(batches, self._steps or batches) if batches > 0 else self._steps
+
+
+def _is_endless(dataset: Any) -> bool:
+    is_dataset = isinstance(dataset, tf.data.Dataset)
+    return is_dataset and int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY
 
 
 def _distributed(owner: str, strategy: tf.distribute.Strategy, dataset: Any) -> Any:

@@ -72,8 +72,9 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
                 batch = strategy.experimental_local_results(first_batch())[0]
                 self(tf.keras.utils.unpack_x_y_sample_weight(batch)[0], training=False)
 
-    def compile(self, optimizer: Any = "rmsprop", **options: Any) -> None:
+    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, **options: Any) -> None:
         """Keras's `compile`, without a loss or metrics. XLA is used only if it is asked for."""
+        options["loss"] = loss
         if given := [name for name in _LOSS_ARGUMENTS if options.pop(name, None)]:
             raise ValueError(
                 f"HeadModel: the head gives the loss and metrics, got {given} in compile(). "
@@ -213,6 +214,14 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         if str(filepath).endswith(".keras"):
             self.get_config()  # Refuse now: Keras 3 empties an earlier file before it asks.
         return super().save(filepath, *args, **options)
+
+    def load_weights(self, *args: Any, **options: Any) -> Any:
+        if keras_compat.KERAS_3 and not self.body.built:  # Keras would load nothing, silently.
+            raise ValueError(
+                "HeadModel: load_weights needs a built body, got one with no variables yet. "
+                "Give it an Input, or call the model on a batch first."
+            )
+        return super().load_weights(*args, **options)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -18,6 +18,7 @@ class Step:
 
     Attributes:
         unlogged: The loop's loss sums since its last summary, which may be of an earlier epoch.
+        endless: The last endless dataset that the loop trained on, and its iterator.
     """
 
     def __init__(self, model: Any) -> None:
@@ -59,6 +60,7 @@ class Step:
     def start_over(self, jit_compile: bool = False) -> None:
         """Forgets what belongs to the model's last `compile`."""
         self.unlogged: Any = 0.0
+        self.endless: tuple[Any, Any] = (None, None)
         self._distributed = functools.cache(self._distribute)
         self._xla_body = None
         if jit_compile:

@@ -1,5 +1,6 @@
 """`train_and_evaluate` in one process, with exporters and early stopping."""
 
+import functools
 import os
 
 import numpy as np
@@ -141,3 +142,21 @@ BAD_SPECS = {
 def test_bad_specs_are_explained(message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_SPECS[message]()
+
+
+def test_habits_of_old_programs(tmp_path):
+    """A bound `params`, a fraction of steps, and a subclass with its own names and signatures."""
+
+    class Mine(eh.Estimator):
+        def __init__(self):
+            super().__init__(functools.partial(self._model, params={"gain": 0.0}), tmp_path)
+
+        def _model(self, features, labels, mode, params):
+            return programs.line_model({"x": features["x"] * params["gain"]}, labels, mode)
+
+        def evaluate(self, input_fn, **options):
+            return super().evaluate(input_fn, **options)
+
+    endless = programs.line_input()
+    results, _ = eh.train_and_evaluate(Mine(), eh.TrainSpec(endless, 2), eh.EvalSpec(endless, 2.5))
+    assert results["loss"] == 20

@@ -136,3 +136,45 @@ def test_dropout_can_start_from_a_checkpoint_without_its_state(tmp_path):
     estimator = eh.Estimator(model_fn, tmp_path).train(line_input(1))
     exported = estimator.export_saved_model(tmp_path / "export", programs.line_receiver)
     assert programs.serve(exported, x=[[1.0]])["y"] == pytest.approx(programs.line_weight(2))
+
+
+def test_each_call_of_dropout_and_each_batch_gets_its_own_mask(tmp_path):
+    def model_fn(features, labels, mode):
+        dropout = tf.keras.layers.Dropout(0.5)
+        masks = tf.stack(
+            [dropout(tf.tile(features["x"][0], [64]), training=True) for _ in range(2)]
+        )
+        return programs.line_model(features, labels, mode)._replace(predictions=masks)
+
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(1))
+    assert len({mask.tobytes() for mask in estimator.predict(line_input(3))}) == 6
+
+
+def test_a_step_that_a_hook_runs_is_not_run_again(tmp_path):
+    class Run(v1.train.SessionRunHook):
+        def __init__(self, ops):
+            self.ops = ops
+
+        def after_run(self, run_context, run_values):
+            run_context.session.run(self.ops)
+
+    def model_fn(features, labels, mode):
+        w = v1.get_variable("w", initializer=0.0)
+        step = returned(tf.keras.optimizers.SGD(0.01), [10 * w - 20], [w])
+        counted = v1.train.get_global_step().assign_add(1)
+        return eh.EstimatorSpec(mode, None, w * 1, counted, training_hooks=[Run([step])])
+
+    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(), steps=1)
+    assert estimator.get_variable_value("w") == pytest.approx(0.2)
+
+
+@pytest.mark.keras_3
+def test_a_metric_that_would_lose_an_update_is_refused(tmp_path):
+    def model_fn(features, labels, mode):
+        metric = tf.keras.metrics.Mean()
+        for values in (labels, features["x"]):
+            metric.update_state(values)
+        return eh.EstimatorSpec(mode, loss=tf.constant(0.0), eval_metric_ops={"mean": metric})
+
+    with pytest.raises(ValueError, match="Call it once"), pytest.warns(match="UNTRAINED"):
+        eh.Estimator(model_fn, tmp_path).evaluate(line_input(1))

@@ -64,22 +64,18 @@ def test_a_head_trains_as_on_one_device(tmp_path, optimizer):
 
 @pytest.mark.tf_keras
 @pytest.mark.parametrize("scaled", [True, False])
-def test_a_keras_optimizer_without_a_head_takes_each_replicas_share(tmp_path, caplog, scaled):
+def test_a_keras_optimizer_without_a_head_is_scaled_exactly_once(tmp_path, scaled):
     def model_fn(features, labels, mode):
         errors = tf.square(line(features) - labels)
-        loss = tf.nn.compute_average_loss(errors) if scaled else tf.reduce_mean(errors)
+        loss = tf.nn.compute_average_loss(errors) if scaled else tf.reduce_mean(errors) + 1
         weights = v1.trainable_variables()
         pairs = zip(tf.gradients(loss, weights), weights, strict=True)
         train_op = tf.keras.optimizers.SGD(RATE).apply_gradients(pairs)
         return eh.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
-    with caplog.at_level("WARNING", "tensorflow"):
-        estimator = mirrored(model_fn, tmp_path).train(input_fn)
+    estimator = mirrored(model_fn, tmp_path).train(input_fn)
     assert estimator.get_variable_value("global_step") == 2
-    assert ("compute_average_loss" in caplog.text) is not scaled
-    if scaled:
-        weight = estimator.get_variable_value("line/kernel")
-        assert weight == pytest.approx(programs.descend(STEPS))
+    assert estimator.get_variable_value("line/kernel") == pytest.approx(programs.descend(STEPS))
 
 
 @pytest.mark.tf_keras

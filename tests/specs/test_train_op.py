@@ -1,5 +1,7 @@
 """x = [1, 3], y = 2x, logit = w * x from w = 0: the gradient is 10w - 20."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -281,3 +283,53 @@ def test_a_checkpoint_of_a_tf_estimator_head_resumes(tmp_path):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=f"RegressionHead: .*{message}"):
         train(linear(lambda: arguments))
+
+
+def through(make_layer, optimizer):
+    def model_fn(features, labels, mode):
+        logits = make_layer()(features["x"]) * v1.get_variable("w", initializer=1.0)
+        gc.collect()
+        return eh.RegressionHead().create_estimator_spec({}, mode, logits, labels, optimizer)
+
+    return model_fn
+
+
+def unit(**options):
+    return tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", **options)
+
+
+def frozen_once_built():
+    model = tf.keras.Sequential([tf.keras.Input([1]), unit()])
+    model.trainable = False
+    return model
+
+
+@pytest.mark.tf_keras
+@pytest.mark.parametrize("make_layer", [lambda: unit(trainable=False), frozen_once_built])
+def test_frozen_layers_stay_frozen(make_layer):
+    values = train(through(make_layer, lambda: keras.SGD(0.01)))
+    assert [value for name, value in values.items() if name.endswith("kernel")] == [1]
+    assert values["w"] == pytest.approx(1.1)
+
+
+def test_constraints_apply():
+    limit = tf.keras.constraints.MaxNorm(1.05)
+    values = train(through(lambda: unit(kernel_constraint=limit), lambda: keras.SGD(0.01)))
+    assert values["dense/kernel"] == pytest.approx(1.05)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.Nadam(0.1),
+        pytest.param(
+            lambda: keras.SGD(0.01, gradient_accumulation_steps=2), marks=pytest.mark.keras_3
+        ),
+    ],
+)
+def test_optimizers_that_compare_their_step_do_as_they_do_eagerly(make):
+    w, optimizer = tf.Variable(0.0), make()
+    for _ in range(4):
+        optimizer.apply_gradients([(10 * w - 20, w)])
+    values = train(linear(lambda: {"optimizer": make()}), steps=4)
+    assert values["w"] == pytest.approx(w.numpy(), rel=1e-5)

@@ -102,3 +102,25 @@ def test_bad_arguments(tmp_path):
     model.compile("adam")
     with pytest.raises(ValueError, match="checkpoints must be of this model"):
         train(model, checkpoints)
+
+
+@pytest.mark.tf_keras
+def test_statistics_in_a_list_of_layers_are_restored(tmp_path):
+    class Body(keras.Model):
+        def __init__(self):
+            super().__init__()
+            layers = keras.layers
+            self.blocks = [layers.Normalization(), layers.BatchNormalization(momentum=0.5)]
+            self.out = layers.Dense(2)
+
+        def call(self, x, training=None):
+            return self.out(self.blocks[1](self.blocks[0](x), training=training))
+
+    x = data(40)[0]
+    first, second = (compiled(Body(), two_heads()) for _ in range(2))
+    for model, sample in ((first, 3 * x + 1), (second, x)):
+        model.body.blocks[0].adapt(sample)
+        model(x)
+    train(first, Checkpoints(first, tmp_path))
+    Checkpoints(second, tmp_path)
+    np.testing.assert_array_equal(second(x), first(x))

@@ -71,12 +71,13 @@ def test_progress_shows_the_means(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_steps_cut_an_endless_dataset_and_an_iterator_goes_on():
+@pytest.mark.parametrize("read", [iter, lambda dataset: dataset])
+def test_steps_cut_an_endless_input_which_then_goes_on(read):
     arrays, reference = data(32), Reference()
     model, dataset = compiled(linear(), two_heads()), batched(arrays, 8).repeat()
     with pytest.raises(ValueError, match="endless dataset needs steps"):
         train_epoch(model, dataset)
-    batches = iter(dataset)
+    batches = read(dataset)
     for _ in range(2):
         train_epoch(model, batches, steps=2, verbose=False)
     reference.epoch(arrays, 8)

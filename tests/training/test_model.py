@@ -173,3 +173,11 @@ def test_bad_body_and_head():
         eh.training.HeadModel(lambda x: x, two_heads())
     with pytest.raises(ValueError, match="must be Head objects"):
         eh.training.HeadModel(linear(), eh.BinaryClassHead)
+
+
+@pytest.mark.keras_3
+def test_weights_are_not_loaded_into_a_body_that_has_none(tmp_path):
+    model = eh.training.HeadModel(keras.layers.Dense(2), two_heads())
+    model.build((None, 3))
+    with pytest.raises(ValueError, match="needs a built body"):
+        model.load_weights(tmp_path / "model.weights.h5")
