@@ -1,5 +1,6 @@
 """Logical CPU devices for towers and replicas, and markers for what a stack lacks."""
 
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -27,6 +28,12 @@ def pytest_configure(config):
     for name, (_, reason) in _NEEDS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     config.addinivalue_line("markers", "tf_keras: also run with TF_USE_LEGACY_KERAS=1")
+
+
+def pytest_collection_finish():
+    # Building graphs sets off many collections, and each would walk all of TensorFlow's modules.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

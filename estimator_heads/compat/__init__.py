@@ -166,6 +166,6 @@ def comparing_with_numbers() -> contextlib.AbstractContextManager[None]:
     return replaced(tf.Tensor, "__eq__", equals)
 
 
-def rewire(identity: tf.Tensor, source: tf.Tensor) -> None:
-    """Changes the input of an op that no session has run yet."""
-    identity.op._update_input(0, source)
+def rewire(op: tf.Operation, index: int, source: tf.Tensor) -> None:
+    """Changes an input of an op that no session has run yet."""
+    op._update_input(index, source)

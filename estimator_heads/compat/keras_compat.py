@@ -46,6 +46,11 @@ def hyperparameters(optimizer: Any) -> dict[str, Any]:
     return {"learning_rate": optimizer._learning_rate}
 
 
+def last_scheduled_rate(optimizer: Any) -> tf.Variable | None:
+    """Where a Keras 2 optimizer notes what its schedule last gave."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "_current_learning_rate", None)
+
+
 def copy_keras_optimizer(optimizer: Any, settings: dict[str, Any]) -> Any:
     """An unbuilt twin of an optimizer, with `settings` in place of its `hyperparameters`.
 

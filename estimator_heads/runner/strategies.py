@@ -59,7 +59,7 @@ def replicated_spec(
     if not is_mean and replicas > 1 and _adds_a_mean(first.loss):
         scales = tf.compat.v1.get_collection(_SCALES)
         for scale in scales:
-            compat.rewire(scale, tf.constant(1 / replicas))
+            compat.rewire(scale.op, 0, tf.constant(1 / replicas))
         if not (is_mean := bool(scales)):
             tf.get_logger().warning(
                 "The loss holds each replica's mean, and its gradients are added up. Use a head, "

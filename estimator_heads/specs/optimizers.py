@@ -144,9 +144,26 @@ def driver_for(owner: str, optimizer: Any) -> Driver:
         return Driver(optimizer)
     if keras_compat.is_keras(optimizer, "OptimizerV2"):
         return LegacyKerasDriver(_in_this_graph(optimizer))
-    return (Keras3Driver if keras_compat.is_keras_3(optimizer) else KerasDriver)(
-        _in_this_graph(optimizer)
-    )
+    optimizer = _in_this_graph(optimizer)
+    _check_rate_initializers(owner, optimizer)
+    return (Keras3Driver if keras_compat.is_keras_3(optimizer) else KerasDriver)(optimizer)
+
+
+def _check_rate_initializers(owner: str, optimizer: Any) -> None:
+    """Initializers run in no order, so one that reads another variable fails now and then."""
+    parts = tf.distribute.get_strategy().experimental_local_results
+    rate = keras_compat.tf_variable(keras_compat.hyperparameters(optimizer)["learning_rate"])
+    if isinstance(rate, tf.Variable):
+        sources = graphs.ancestors([parts(rate)[0].initializer.inputs[1].op])
+        if any(op.type in ("VarHandleOp", "VariableV2") for op in sources):
+            raise ValueError(
+                f"{owner}: a Keras optimizer's learning_rate must be a number or a schedule, got a "
+                "tensor, of which it would keep the first value."
+            )
+    if (noted := keras_compat.last_scheduled_rate(optimizer)) is not None:
+        with tf.init_scope():
+            for part in parts(noted):  # Keras starts it from the step, and never reads it.
+                compat.rewire(part.initializer, 1, tf.zeros([], part.dtype))
 
 
 def _is_optimizer(value: Any) -> bool:

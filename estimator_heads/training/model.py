@@ -11,7 +11,7 @@ from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.heads.base import Head, Predictions
 from estimator_heads.heads.foreign import adopted
-from estimator_heads.training import gradients, head_config, inputs, reports, saved_model
+from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
 from estimator_heads.training.step import Step
 from estimator_heads.training.tally import scalars
 
@@ -89,6 +89,14 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=jit, **options)
         self.step.start_over(bool(self.jit_compile))
+
+    def fit(self, *args: Any, **options: Any) -> Any:
+        strategy = self.distribute_strategy
+        if keras_compat.KERAS_3 and workers.are_several(strategy):
+            raise NotImplementedError(
+                "HeadModel: Keras 3's fit fails on several workers. Use eh.training.train_epoch."
+            )
+        return super().fit(*args, **options)
 
     # Steps.
 

@@ -7,6 +7,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 
+def are_several(strategy: tf.distribute.Strategy) -> bool:
+    replicas = strategy.num_replicas_in_sync
+    return bool(replicas > 1 and replicas > len(strategy.extended.worker_devices))
+
+
 def is_chief(strategy: tf.distribute.Strategy) -> bool:
     return bool(strategy.extended.should_checkpoint)
 

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads.specs.graphs import ancestors
 from tests import graphs
 from tests.graphs import v1
 
@@ -333,3 +334,20 @@ def test_optimizers_that_compare_their_step_do_as_they_do_eagerly(make):
         optimizer.apply_gradients([(10 * w - 20, w)])
     values = train(linear(lambda: {"optimizer": make()}), steps=4)
     assert values["w"] == pytest.approx(w.numpy(), rel=1e-5)
+
+
+@pytest.mark.keras_2
+def test_no_initializer_reads_a_variable():
+    schedule = keras.schedules.ExponentialDecay(0.01, 1, 0.5)
+    with graphs.new_graph():
+        linear(lambda: {"optimizer": keras.SGD(schedule)})({"x": X}, 2 * X, eh.ModeKeys.TRAIN)
+        starts = [variable.initializer for variable in v1.global_variables()]
+        assert "ReadVariableOp" not in {op.type for op in ancestors(starts)}
+
+
+def test_a_rate_that_keras_would_freeze_is_refused():
+    def decaying():
+        return {"optimizer": keras.SGD(0.5 ** tf.cast(v1.train.get_global_step(), tf.float32))}
+
+    with pytest.raises(ValueError, match="learning_rate"):
+        train(linear(decaying))

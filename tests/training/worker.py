@@ -45,6 +45,6 @@ except ValueError as error:
 if hasattr(keras, "ops"):
     try:
         model.fit(dataset, verbose=0)
-    except Exception as error:
-        report["fit"] = repr(error)
+    except NotImplementedError as error:
+        report["fit"] = str(error)
 (directory / f"report-{index}").write_text(json.dumps(report))
