@@ -61,7 +61,9 @@ def main(arguments):
 
         chart.draw(rows, CHART.value)
     if "scaling" in chosen:
-        print("", *scaling.report(), sep="\n")
+        print()
+        for line in scaling.report():
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
