@@ -74,8 +74,11 @@ def evaluate(opened, pairs, feeds):
     return opened.run({key: value for key, (value, _) in pairs.items()})
 
 
-def assert_close(actual, expected, tolerance=1e-5):
-    """Compares arrays, or dicts of them, strings included."""
+def assert_close(actual, expected, tolerance=1e-5, nan_expected=False):
+    """Compares arrays, or dicts of them, strings included.
+
+    Two sides that both went wrong would agree on NaN, so it fails unless it is `nan_expected`.
+    """
     if isinstance(expected, dict):
         assert set(actual) == set(expected)
     else:
@@ -86,4 +89,4 @@ def assert_close(actual, expected, tolerance=1e-5):
         if wanted.dtype.kind in "OSU":
             np.testing.assert_array_equal(got, wanted, err_msg=str(key))
         else:
-            np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=str(key))
+            np.testing.assert_allclose(got, wanted, tolerance, tolerance, nan_expected, str(key))
