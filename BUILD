@@ -24,7 +24,7 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["tests/**/*.py", "benchmarks/*.py", "examples/*.py"]),
-    data = glob(["docs/*", "heads/*.py", "replicated/*.py", "export/*.py"]) + [
+    data = glob(["docs/*", "heads/**/*.py", "replicated/*.py", "export/*.py"]) + [
         "LICENSE",
         "README.md",
         "pyproject.toml",
@@ -35,7 +35,7 @@ py_library(
 
 TESTS = {
     folder: ["tests/" + folder]
-    for folder in ["export", "heads", "metrics", "replicated", "runner", "specs", "tpu_check", "training"]
+    for folder in ["export", "heads", "metrics", "replicated", "runner", "specs", "tpu", "training", "legacy", "released"]
 }
 
 TESTS["project"] = glob(["tests/test_*.py"])

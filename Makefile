@@ -35,6 +35,7 @@ lint: $(CURRENT)/.ready
 	$(CURRENT)/bin/ruff check .
 	$(CURRENT)/bin/ruff format --check .
 	$(CURRENT)/bin/mypy
+	$(CURRENT)/bin/lint-imports --no-cache
 
 bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
 	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 # A top-level `export` would collide with users' own modules, so only the root is installed.
-MAPPED = {f"estimator_heads.{name}": name for name in ("heads", "replicated", "export")}
-NESTED = ["compat", "metrics", "runner", "specs", "tpu_check", "training"]
+FOLDERS = ["heads", "replicated", "export"]
+PACKAGES = {
+    *find_packages(include=["estimator_heads*"]),
+    *(f"estimator_heads.{name}" for name in find_packages(include=[f"{f}*" for f in FOLDERS])),
+}
 
 setup(
     name="estimator-heads",
@@ -16,18 +19,18 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
-    packages=["estimator_heads", *(f"estimator_heads.{name}" for name in NESTED), *MAPPED],
-    package_dir=MAPPED,
+    packages=sorted(PACKAGES),
+    package_dir={f"estimator_heads.{folder}": folder for folder in FOLDERS},
     package_data={"estimator_heads": ["py.typed"]},
-    install_requires=["tensorflow>=2.15", "absl-py", "six"],
+    install_requires=["tensorflow>=2.15", "absl-py", "six", "wrapt"],
     extras_require={
         "estimator": ["tensorflow==2.15.*", "tensorflow-estimator==2.15.*"],
         "tf-keras": ["tf-keras"],
         "tensorboard": ["tensorboard"],
         "examples": ["scikit-learn"],
-        "test": ["pytest", "scikit-learn", "tensorboard", "setuptools", "wheel"],
+        "test": ["pytest", "pandas", "scikit-learn", "tensorboard", "setuptools", "wheel"],
         "bench": ["scikit-learn", "matplotlib"],
-        "lint": ["mypy", "ruff", "types-six"],
+        "lint": ["import-linter", "mypy", "ruff", "types-six"],
     },
     # `build/` and the Bazel file `BUILD` are one path on a case-insensitive disk.
     options={"build": {"build_base": ".build"}},

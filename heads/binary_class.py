@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
-from estimator_heads.heads import arguments, sigmoid
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.classifier import Classifier
+from estimator_heads.heads.core import arguments, sigmoid
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.metrics import means
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
@@ -48,7 +49,7 @@ class BinaryClassHead(Classifier):
     ) -> None:
         options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
         super().__init__(Kind.BINARY, 2, label_vocabulary, name, **options)
-        self._thresholds = arguments.probabilities(self._owner, "thresholds", thresholds)
+        self._thresholds = validation.probabilities(self._owner, "thresholds", thresholds)
         self._binning = arguments.binning(self._owner, auc_thresholds)
 
     valid_labels = staticmethod(sigmoid.valid_labels)

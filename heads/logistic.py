@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import sigmoid
+from estimator_heads.heads.core import sigmoid
 from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.specs.modes import Reduction
 

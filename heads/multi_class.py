@@ -4,11 +4,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import arguments, tensors
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.checks import Checks
-from estimator_heads.heads.classifier import Classifier
-from estimator_heads.heads.top_k import top_k
+from estimator_heads.heads.core import arguments, tensors
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.classifier import Classifier
+from estimator_heads.heads.core.top_k import top_k
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.classes import Accuracy

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import DEFAULT_KEY
-from estimator_heads.heads import arguments, checks, sharing, tensors
-from estimator_heads.heads.base import (
+from estimator_heads.heads.core import checks, sharing, tensors
+from estimator_heads.heads.core.base import (
     Deferred,
     Features,
     Head,
@@ -17,9 +18,9 @@ from estimator_heads.heads.base import (
     Penalties,
     Predictions,
 )
-from estimator_heads.heads.checks import Checks
-from estimator_heads.heads.foreign import adopted
-from estimator_heads.heads.weights import SAMPLE_WEIGHT
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.foreign import adopted
+from estimator_heads.heads.core.weights import SAMPLE_WEIGHT
 from estimator_heads.specs.modes import ModeKeys
 
 
@@ -40,15 +41,15 @@ class MultiHead(Head):
 
     def __init__(self, heads: Sequence[Any], head_weights: Sequence[float] | None = None) -> None:
         owner = type(self).__name__
-        heads = [adopted(owner, head) for head in arguments.sequence(owner, "heads", heads)]
-        arguments.count(owner, "the number of heads", len(heads), 1)
+        heads = [adopted(owner, head) for head in validation.sequence(owner, "heads", heads)]
+        validation.count(owner, "the number of heads", len(heads), 1)
         if any(isinstance(head, MultiHead) for head in heads):
             raise ValueError(f"{owner}: heads must have one output each, got a MultiHead.")
-        names = arguments.words(owner, "the names of the heads", [head.name for head in heads])
+        names = validation.words(owner, "the names of the heads", [head.name for head in heads])
         if reserved := {DEFAULT_KEY, "predict"}.intersection(names):
             raise ValueError(f"{owner}: no head may be named like a signature, got {reserved}.")
         self.heads: dict[str, Head] = dict(zip(names, heads, strict=True))
-        self._weights = arguments.weights(owner, "head_weights", head_weights, len(heads))
+        self._weights = validation.weights(owner, "head_weights", head_weights, len(heads))
 
     @property
     def name(self) -> str:
@@ -123,7 +124,7 @@ class MultiHead(Head):
             parts.append(sharing.step_mean(self._key("regularization_loss")))
         for name, head in self.heads.items():
             parts += [sharing.step_mean(f"loss/{name}"), head.metrics()]
-        arguments.distinct(self._owner, "metric keys", [key for part in parts for key in part])
+        validation.distinct(self._owner, "metric keys", [key for part in parts for key in part])
         return {key: metric for part in parts for key, metric in part.items()}
 
     def update_metrics(

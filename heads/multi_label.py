@@ -5,11 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import arguments, checks, label_sets, sigmoid, tensors
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.checks import Checks
-from estimator_heads.heads.classifier import Classifier
-from estimator_heads.heads.top_k import top_k
+from estimator_heads import validation
+from estimator_heads.heads.core import arguments, checks, label_sets, sigmoid, tensors
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.classifier import Classifier
+from estimator_heads.heads.core.top_k import top_k
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.histogram import MOST_COLUMNS
@@ -61,13 +62,13 @@ class MultiLabelHead(Classifier):
         owner, argument = self._owner, "classes_for_class_based_metrics"
         if loss_fn is not None and self._class_weights:
             raise ValueError(f"{owner}: class_weights cannot reach inside a loss_fn, got both.")
-        self._thresholds = arguments.probabilities(owner, "thresholds", thresholds)
+        self._thresholds = validation.probabilities(owner, "thresholds", thresholds)
         given = None if prediction_threshold is None else [prediction_threshold]
-        self._set_threshold = arguments.probabilities(owner, "prediction_threshold", given)
+        self._set_threshold = validation.probabilities(owner, "prediction_threshold", given)
         self._top_k = arguments.top_k(owner, top_k, n_classes)
-        chosen = arguments.sequence(owner, argument, classes_for_class_based_metrics)
+        chosen = validation.sequence(owner, argument, classes_for_class_based_metrics)
         ids = dict.fromkeys(self.vocabulary.id_of(owner, argument, entry) for entry in chosen)
-        arguments.count(owner, f"the number of {argument}", len(ids), 0, MOST_COLUMNS)
+        validation.count(owner, f"the number of {argument}", len(ids), 0, MOST_COLUMNS)
         self._pooled = arguments.binning(owner, auc_thresholds)
         self._by_class = arguments.binning(owner, auc_thresholds, ids)
 

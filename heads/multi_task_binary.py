@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import arguments, checks, sigmoid
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.single import SingleHead
+from estimator_heads import validation
+from estimator_heads.heads.core import arguments, checks, sigmoid
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.histogram import MOST_COLUMNS
@@ -41,8 +42,8 @@ class MultiTaskBinaryHead(SingleHead):
         **options: Any,
     ) -> None:
         owner = checks.owner(type(self), options.get("name"))
-        names = arguments.words(owner, "task_names", task_names)
-        arguments.count(owner, "the number of task_names", len(names), 1, MOST_COLUMNS)
+        names = validation.words(owner, "task_names", task_names)
+        validation.count(owner, "the number of task_names", len(names), 1, MOST_COLUMNS)
         super().__init__(Task(Kind.MULTI_TASK, len(names), names), **options)
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._binning = arguments.binning(owner, auc_thresholds, range(len(names)))

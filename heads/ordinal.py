@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.base import Predictions
+from estimator_heads.heads.core.base import Predictions
 from estimator_heads.heads.multi_class import MultiClassHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.classes import RankError

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
-from estimator_heads.heads import arguments, checks
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.single import SingleHead
+from estimator_heads.heads.core import checks
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.means import LabelMean
@@ -31,9 +32,9 @@ class QuantileRegressionHead(SingleHead):
 
     def __init__(self, quantiles: Sequence[float], **options: Any) -> None:
         owner = checks.owner(type(self), options.get("name"))
-        self.quantiles = arguments.probabilities(owner, "quantiles", quantiles)
-        arguments.distinct(owner, "quantiles", quantiles)
-        arguments.count(owner, "the number of quantiles", len(self.quantiles), 1)
+        self.quantiles = validation.probabilities(owner, "quantiles", quantiles)
+        validation.distinct(owner, "quantiles", quantiles)
+        validation.count(owner, "the number of quantiles", len(self.quantiles), 1)
         super().__init__(Task(Kind.QUANTILE, len(self.quantiles)), **options)
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
-from estimator_heads.heads import arguments, checks
-from estimator_heads.heads.base import Predictions
-from estimator_heads.heads.single import SingleHead
+from estimator_heads.heads.core import checks
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.means import LabelMean, PredictionMean
@@ -41,7 +42,7 @@ class RegressionHead(SingleHead):
         **options: Any,
     ) -> None:
         owner = checks.owner(type(self), name)
-        task = Task(Kind.REGRESSION, arguments.count(owner, "label_dimension", label_dimension, 1))
+        task = Task(Kind.REGRESSION, validation.count(owner, "label_dimension", label_dimension, 1))
         if inverse_link_fn is not None and not callable(inverse_link_fn):
             raise ValueError(
                 f"{owner}: inverse_link_fn must be a function, got {inverse_link_fn!r}."

@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput
-from estimator_heads.heads import arguments, sharing, weights
-from estimator_heads.heads.base import (
+from estimator_heads.heads.core import sharing, weights
+from estimator_heads.heads.core.base import (
     Deferred,
     Features,
     Head,
@@ -16,9 +17,9 @@ from estimator_heads.heads.base import (
     Penalties,
     Predictions,
 )
+from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.heads.multi_head import MultiHead
 from estimator_heads.heads.multi_label import MultiLabelHead
-from estimator_heads.heads.single import SingleHead
 
 
 class SequentialHeadWrapper(Head):
@@ -51,10 +52,10 @@ class SequentialHeadWrapper(Head):
             )
         names = [feature_columns] if isinstance(feature_columns, str) else feature_columns
         self.static_head = static_head
-        (self.input_sequence_mask_key,) = arguments.words(
+        (self.input_sequence_mask_key,) = validation.words(
             owner, "sequence_length_mask", [sequence_length_mask]
         )
-        self._stepwise = arguments.words(owner, "feature_columns", names)
+        self._stepwise = validation.words(owner, "feature_columns", names)
         columns: list[Any] = [getattr(head, "weight_column", None) for head in heads]
         self._weight_keys = [getattr(column, "key", column) for column in columns]
 

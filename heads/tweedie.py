@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import arguments
+from estimator_heads import validation
 from estimator_heads.heads.regression import RegressionHead
 
 
@@ -23,7 +23,7 @@ class TweedieRegressionHead(RegressionHead):
 
     def __init__(self, power: float, **options: Any) -> None:
         super().__init__(inverse_link_fn=tf.exp, **options)
-        self._power = arguments.number(
+        self._power = validation.number(
             self._owner, "power", power, "at least 1", lambda p: 1 <= p < math.inf
         )
 

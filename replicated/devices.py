@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
-from estimator_heads.specs import graphs
+from estimator_heads import compat, graphs
 
 HOST = "/device:CPU:0"
 

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from estimator_heads import graphs
 from estimator_heads.replicated.split import Shard
-from estimator_heads.specs import graphs
 from estimator_heads.specs.modes import Reduction
 
 _LINEAR: dict[str, Callable[..., tf.Tensor]] = {

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs
 from estimator_heads.replicated.outputs import check_same
 from estimator_heads.replicated.tower import Towers
-from estimator_heads.specs import graphs
 from estimator_heads.specs.metric_ops import MetricOps
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs
+from estimator_heads.model_fn import call_model_fn
 from estimator_heads.replicated import devices as placement
 from estimator_heads.replicated.metrics import merge_metrics
 from estimator_heads.replicated.outputs import Joiner
 from estimator_heads.replicated.split import split
 from estimator_heads.replicated.tower import Tower, Towers
 from estimator_heads.replicated.tower_optimizer import HAND_MADE_ADVICE
-from estimator_heads.specs import graphs
 from estimator_heads.specs.estimator_spec import EstimatorSpec
-from estimator_heads.specs.model_fn import call_model_fn
 from estimator_heads.specs.modes import ModeKeys, Reduction, read_reduction
 
 

@@ -13,14 +13,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs
+from estimator_heads import keras_graph as updates
 from estimator_heads.compat import keras_compat
+from estimator_heads.distribute import replicas
 from estimator_heads.metrics.layout import Packed, concatenate
 from estimator_heads.replicated import devices
 from estimator_heads.replicated.graph_collections import forgetting_entries
 from estimator_heads.replicated.losses import LossMerger
 from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.variables import SharedVariables
-from estimator_heads.specs import graphs, replicas, updates
 from estimator_heads.specs.modes import read_reduction
 
 

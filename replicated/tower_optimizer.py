@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import optimizers
 from estimator_heads.compat import keras_compat
+from estimator_heads.distribute import replicas
 from estimator_heads.replicated.tower import Tower
-from estimator_heads.specs import optimizers, replicas
 from estimator_heads.specs.modes import Reduction
 
 HAND_MADE_ADVICE = (

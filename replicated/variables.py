@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.specs import graphs
+from estimator_heads import graphs
 
 v1 = tf.compat.v1
 

@@ -30,7 +30,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
 
     package = ROOT / "estimator_heads"
     files = [package / "py.typed", *package.glob("*.py")]
-    files += [file for folder in package.iterdir() for file in folder.glob("*.py")]
+    files += [file for folder in package.iterdir() for file in folder.glob("**/*.py")]
     assert packed == {file.relative_to(ROOT).as_posix() for file in files}
 
     (tmp_path / "export.py").write_text("raise ImportError('A module of the user.')")

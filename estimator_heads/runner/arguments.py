@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Collection
 from typing import Any
 
-from estimator_heads.specs.model_fn import argument_names
+from estimator_heads.validation import argument_names
 
 
 def call(function: Callable[..., Any], **offered: Any) -> Any:

@@ -11,16 +11,18 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.checkpoints import finding
 from estimator_heads.export import atomic
-from estimator_heads.runner import arguments, checkpoints, loops, saved_models, sessions
+from estimator_heads.model_fn import call_model_fn
+from estimator_heads.runner import arguments, loops, saved_models, sessions
 from estimator_heads.runner.inputs import InputFn, check_input_fn
 from estimator_heads.runner.models import Model, warm_source
 from estimator_heads.runner.run_config import RunConfig, one_model_dir
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
 from estimator_heads.specs.metric_ops import as_pairs
-from estimator_heads.specs.model_fn import argument_names, call_model_fn
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.validation import argument_names
 
 _Self = TypeVar("_Self", bound="Estimator")
 
@@ -81,7 +83,7 @@ class Estimator:
         return self._call_model_fn
 
     def latest_checkpoint(self) -> str | None:
-        return checkpoints.last_whole(self.model_dir)
+        return finding.last_whole(self.model_dir)
 
     def get_variable_names(self) -> list[str]:
         return [name for name, _ in tf.train.list_variables(self.__trained())]
@@ -114,7 +116,7 @@ class Estimator:
         if not all(isinstance(x, tf.compat.v1.train.CheckpointSaverListener) for x in listeners):
             raise TypeError(f"saving_listeners must be CheckpointSaverListeners, got {listeners}.")
         model = self.__model(ModeKeys.TRAIN)
-        if max_steps is not None and checkpoints.step_of(model.checkpoint) >= max_steps:
+        if max_steps is not None and finding.step_of(model.checkpoint) >= max_steps:
             tf.get_logger().info("Not training: %s has reached max_steps.", model.checkpoint)
             return self
         if steps or max_steps:
@@ -185,7 +187,7 @@ class Estimator:
         checkpoint = checkpoint_path or self.latest_checkpoint()
         if checkpoint is None and self._warm_start_settings:
             source = warm_source(self._warm_start_settings)
-            checkpoint = checkpoints.last_whole(source) if tf.io.gfile.isdir(source) else source
+            checkpoint = finding.last_whole(source) if tf.io.gfile.isdir(source) else source
         model = self.__model(ModeKeys.PREDICT, checkpoint or self.__trained())
         directory = atomic.next_version(export_dir_base)
         with atomic.publishing(directory, assets_extra) as staging:

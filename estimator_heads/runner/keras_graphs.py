@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs, optimizers
 from estimator_heads.compat import keras_compat
+from estimator_heads.keras_graph import layer_updates, seed_updates
 from estimator_heads.runner import strategies
-from estimator_heads.specs import graphs, optimizers
 from estimator_heads.specs.estimator_spec import EstimatorSpec
-from estimator_heads.specs.updates import layer_updates, seed_updates
 
 
 @contextlib.contextmanager

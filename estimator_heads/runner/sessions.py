@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from estimator_heads import compat
-from estimator_heads.runner import checkpoints
+from estimator_heads.checkpoints import finding
 from estimator_heads.runner.run_config import RunConfig
 
 _train = tf.compat.v1.train
@@ -94,9 +94,9 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
             scaffold,
             config.master,
             strategy.update_config_proto(proto) if strategy else proto,
-            checkpoint_filename_with_path=checkpoints.last_whole(config.model_dir),
+            checkpoint_filename_with_path=finding.last_whole(config.model_dir),
         ).create_session()
-        scaffold.saver.recover_last_checkpoints(checkpoints.recorded(config.model_dir))
+        scaffold.saver.recover_last_checkpoints(finding.recorded(config.model_dir))
         return session
 
 

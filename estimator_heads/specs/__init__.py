@@ -1,1 +1,1 @@
-"""What a `model_fn` returns, and the train op and metric ops inside it."""
+"""The modes of a `model_fn`, and the two kinds of spec that it may return."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs
 from estimator_heads.compat import keras_compat
 from estimator_heads.metrics.running import RunningMetric
-from estimator_heads.specs import graphs
 
 MetricOps = dict[str, tuple[Any, Any]]
 

@@ -4,8 +4,8 @@ import os
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.compat import keras_compat
-from estimator_heads.heads import arguments
 from estimator_heads.training import gradients, workers
 from estimator_heads.training.model import HeadModel
 
@@ -41,8 +41,8 @@ class Checkpoints:
         every: int = 1000,
         keep: int = 3,
     ) -> None:
-        self.every = arguments.count("Checkpoints", "every", every, 1)
-        keep = arguments.count("Checkpoints", "keep", keep, 1)
+        self.every = validation.count("Checkpoints", "every", every, 1)
+        keep = validation.count("Checkpoints", "keep", keep, 1)
         if getattr(model, "optimizer", None) is None or not model.body.built:
             raise ValueError(
                 "Checkpoints: model must be compiled and built. Give its body an Input, or call "

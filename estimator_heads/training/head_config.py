@@ -14,11 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-import estimator_heads
-from estimator_heads import metrics
+from estimator_heads import heads, metrics
 from estimator_heads.compat import keras_compat
-from estimator_heads.heads.base import Head
-from estimator_heads.heads.foreign import ForeignHead
+from estimator_heads.heads.core.base import Head
+from estimator_heads.heads.core.foreign import ForeignHead
 
 VERSION = 1
 _Named = TypeVar("_Named", bound=Callable[..., Any])
@@ -147,7 +146,7 @@ def _decode(value: Any) -> Any:
 
 def _built_in() -> dict[str, Any]:
     """Our public classes by their public names, which outlast the layout of the source."""
-    modules = {"eh": estimator_heads, "eh.metrics": metrics}
+    modules = {"eh": heads, "eh.metrics": metrics}
     public = {
         f"{prefix}.{name}": getattr(module, name)
         for prefix, module in modules.items()

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.base import Features, Head
+from estimator_heads.heads.core.base import Features, Head
+from estimator_heads.heads.core.weights import SAMPLE_WEIGHT
 from estimator_heads.heads.multi_head import MultiHead
 from estimator_heads.heads.sequential import SequentialHeadWrapper
-from estimator_heads.heads.weights import SAMPLE_WEIGHT
 
 
 def for_body(body: Any, head: Head, features: Any, dtype: str) -> Any:

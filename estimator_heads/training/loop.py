@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import arguments
+from estimator_heads import validation
 from estimator_heads.training import workers
 from estimator_heads.training.checkpoints import Checkpoints
 from estimator_heads.training.model import HeadModel
@@ -48,7 +48,7 @@ def train_epoch(
     Example:
         `train_epoch(model, dataset.shuffle(1000).batch(32))["loss"]`
     """
-    log_every = arguments.count("train_epoch", "log_every", log_every, 1)
+    log_every = validation.count("train_epoch", "log_every", log_every, 1)
     if isinstance(model, HeadModel) and steps is not None and _is_endless(dataset):
         if model.step.endless[0] is not dataset:
             batches = _distributed("train_epoch", model.distribute_strategy, dataset)
@@ -110,7 +110,7 @@ class _Epoch:
         if not isinstance(model, HeadModel):
             raise TypeError(f"{owner}: model must be a HeadModel, got {model!r}.")
         self._owner, self._model, self._done = owner, model, 0
-        self._steps = None if steps is None else arguments.count(owner, "steps", steps, 1)
+        self._steps = None if steps is None else validation.count(owner, "steps", steps, 1)
         length = self._length(dataset)
         self._dataset = _distributed(owner, model.distribute_strategy, dataset)
         is_chief = workers.is_chief(model.distribute_strategy)

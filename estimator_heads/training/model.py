@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
-from estimator_heads.heads.base import Head, Predictions
-from estimator_heads.heads.foreign import adopted
+from estimator_heads.heads.core.base import Head, Predictions
+from estimator_heads.heads.core.foreign import adopted
 from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
 from estimator_heads.training.step import Step
 from estimator_heads.training.tally import scalars

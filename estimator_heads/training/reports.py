@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from estimator_heads.heads.base import Predictions
+from estimator_heads.heads.core.base import Predictions
 
 _HIGHER_IS_BETTER = {
     "accuracy",

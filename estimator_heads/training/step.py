@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads import sharing
+from estimator_heads.heads.core import sharing
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.training import gradients, inputs
 from estimator_heads.training.tally import Tally

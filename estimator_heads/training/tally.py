@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.base import Head
+from estimator_heads.heads.core.base import Head
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.layout import Packed
 from estimator_heads.metrics.running import RunningMetric

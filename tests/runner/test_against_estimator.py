@@ -106,7 +106,7 @@ def test_a_model_dir_of_2_15_resumes_on_the_current_stack(tmp_path, legacy_keras
     expected = real.train(old_program.input_fn, max_steps=10).evaluate(old_program.input_fn, 1)
     python = os.environ["CURRENT_STACK_PYTHON"]
     output = subprocess.check_output(
-        [python, "-m", "tests.runner.old_program", tmp_path / "moved", "10"],
+        [python, "-m", "tests.legacy.old_program", tmp_path / "moved", "10"],
         env=child_environment(TF_USE_LEGACY_KERAS=legacy_keras),
     )
     assert json.loads(output) == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,1 @@
+"""What the runner and the plain loop agree on about checkpoints."""

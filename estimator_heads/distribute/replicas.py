@@ -1,0 +1,141 @@
+"""What one copy of a model knows of the others: none, replicas, TPU shards or towers."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat, graphs
+from estimator_heads.metrics.layout import Packed
+from estimator_heads.specs.modes import is_sum
+
+Gradients = Sequence[tf.Tensor | tf.IndexedSlices]
+
+
+class Replicas:
+    """One device, which has the whole batch. Each subclass overrides what differs."""
+
+    leads = True
+    """Whether this copy builds the train op and updates the metrics."""
+
+    share = 1.0
+    """The part of the step's loss that this copy's loss stands for."""
+
+    def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        """A loss from this copy's sums. Vectors are divided element by element, then added."""
+        if denominator is not None:
+            numerator = tf.math.divide_no_nan(numerator, denominator)
+        return numerator if numerator.shape.rank == 0 else tf.reduce_sum(numerator)
+
+    def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
+        """What to add to the result of `reduce`, so that a penalty counts once."""
+        return penalty
+
+    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+        """A loss like `reduce`'s, from one that a user's head may have reduced by itself."""
+        return loss
+
+    def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        """The step's loss, from this copy's."""
+        return loss
+
+    def gather(self, sums: Packed) -> Packed | None:
+        """The metric sums for this copy to accumulate."""
+        return sums
+
+    def sync(self, gradients: Gradients) -> Gradients:
+        """The gradients to give the optimizer, from those of this copy's loss."""
+        return gradients
+
+    def training(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the lead builds the train op."""
+        return contextlib.nullcontext()
+
+
+class StrategyReplicas(Replicas):
+    """A `tf.distribute` replica. The losses of all replicas add up to the step's loss."""
+
+    def __init__(self, count: int) -> None:
+        self.share = 1 / count
+
+    def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        if denominator is not None:
+            denominator = sum_over_replicas(tf.stop_gradient(denominator))
+        return super().reduce(numerator, denominator)
+
+    def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
+        return penalty * self.share
+
+    def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return sum_over_replicas(loss)
+
+    def training(self) -> contextlib.AbstractContextManager[Any]:
+        # A v1 optimizer divides by the replica count unless the graph's last loss was a sum.
+        losses = tf.compat.v1.losses
+        losses.compute_weighted_loss(0.0, reduction=losses.Reduction.SUM, loss_collection=None)
+        return super().training()
+
+
+class TpuShards(Replicas):
+    """A shard of a TPUEstimator job. Each has the whole loss, since only shard 0's is reported.
+
+    Differentiating a sum across shards multiplies a shard's own gradient by the shard count. So
+    the mean of the shards' gradients is the right one, and it counts regularization once.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        total = tf.compat.v1.tpu.cross_replica_sum
+        return super().reduce(total(numerator), None if denominator is None else total(denominator))
+
+    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+        if any(op.type == "CrossReplicaSum" for op in graphs.ancestors([loss.op])):
+            return loss
+        total = tf.compat.v1.tpu.cross_replica_sum
+        if not is_sum(reduction):
+            return total(loss) / self.count
+        return total(loss) if penalty is None else total(loss - penalty) + penalty
+
+    def sync(self, gradients: Gradients) -> Gradients:
+        total = tf.compat.v1.tpu.cross_replica_sum
+        return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
+
+
+def sum_over_replicas(values: Any) -> Any:
+    """Each of a nest of tensors, summed over the replicas of the current strategy."""
+    context = tf.distribute.get_replica_context()
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return context.all_reduce("sum", values)
+
+    # In a v1 graph `all_reduce` fails on anything that depends on a mirrored variable.
+    def add(strategy: tf.distribute.Strategy, parts: list[Any]) -> Any:
+        return strategy.extended.batch_reduce_to("sum", [(part, part) for part in parts])
+
+    return tf.nest.pack_sequence_as(values, context.merge_call(add, (tf.nest.flatten(values),)))
+
+
+_tower: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("tower", default=None)
+
+
+@contextlib.contextmanager
+def acting_as(replicas: Replicas) -> Iterator[None]:
+    token = _tower.set(replicas)
+    try:
+        yield
+    finally:
+        _tower.reset(token)
+
+
+def current() -> Replicas:
+    """The copy of the model that is being built or run."""
+    if tower := _tower.get():
+        return tower
+    context = tf.distribute.get_replica_context()
+    if context is not None and context.num_replicas_in_sync > 1:
+        return StrategyReplicas(context.num_replicas_in_sync)
+    shards = compat.tpu_shard_count() or 1
+    return TpuShards(shards) if shards > 1 and not tf.distribute.has_strategy() else Replicas()

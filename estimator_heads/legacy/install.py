@@ -1,0 +1,97 @@
+"""`install()`: this library under the names that `tf.estimator` had."""
+
+import importlib
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat, export, tpu
+from estimator_heads.runner import early_stopping, inputs
+
+_OURS = """
+    BestExporter BinaryClassHead Estimator EstimatorSpec EvalSpec Exporter FinalExporter Head
+    LatestExporter LogisticRegressionHead ModeKeys MultiClassHead MultiHead MultiLabelHead
+    PoissonRegressionHead RegressionHead RunConfig TrainSpec WarmStartSettings add_metrics
+    train_and_evaluate
+"""
+_IN_V1_TRAIN = """
+    CheckpointSaverHook CheckpointSaverListener FeedFnHook FinalOpsHook GlobalStepWaiterHook
+    LoggingTensorHook NanLossDuringTrainingError NanTensorHook ProfilerHook SecondOrStepTimer
+    SessionRunArgs SessionRunContext SessionRunHook SessionRunValues StepCounterHook StopAtStepHook
+    SummarySaverHook VocabInfo
+"""
+_ADVICE = {
+    ("DNN", "Linear", "Baseline", "BoostedTrees", "dnn_", "linear_", "call_logit"): (
+        "There are no canned models: write a model_fn that builds the logits, and return "
+        "create_estimator_spec of a BinaryClassHead, MultiClassHead or RegressionHead."
+    ),
+    ("classifier_parse", "regressor_parse"): (
+        "Use tf.feature_column.make_parse_example_spec, and add the label's FixedLenFeature."
+    ),
+    ("pandas_input_fn",): "Use numpy_input_fn(dict(frame), labels, ...).",
+    ("InMemoryEvaluatorHook",): "Use train_and_evaluate with EvalSpec(throttle_secs=0).",
+    ("",): "TensorFlow 2.15 has the whole of tf.estimator; docs/migration.md lists what is here.",
+}
+
+
+def install() -> None:
+    """Provides `tf.estimator` and `tf.compat.v1.estimator`, unless TensorFlow has its own.
+
+    Example:
+        ```
+        import estimator_heads as eh; eh.install()
+        estimator = tf.estimator.Estimator(model_fn)
+        ```
+    """
+    if compat.HAS_ESTIMATOR or isinstance(sys.modules.get("tensorflow.estimator"), _Module):
+        return
+    hooks = [name for name in vars(early_stopping) if name.endswith("_hook")]
+    parts = {
+        "export": _members(export, export.__all__),
+        "experimental": _members(early_stopping, hooks),
+        "inputs": _members(inputs, ["numpy_input_fn"]),
+        "tpu": _members(tpu, tpu.__all__),
+    }
+    members = _members(sys.modules["estimator_heads"], _OURS.split())
+    members |= _members(tf.compat.v1.train, _IN_V1_TRAIN.split())
+    members |= {name: _Module(f"tensorflow.estimator.{name}", parts[name]) for name in parts}
+    estimator = _Module("tensorflow.estimator", members)
+    # `import tensorflow.compat.v1` can make another module than the attribute `tf.compat.v1`.
+    parents = [tf, tf.compat.v1, tf.compat.v2]
+    for path in ("tensorflow", "tensorflow.compat.v1", "tensorflow.compat.v2"):
+        parents.append(importlib.import_module(path))
+        sys.modules[f"{path}.estimator"] = estimator
+        sys.modules.update({f"{path}.estimator.{name}": members[name] for name in parts})
+    for parent in parents:
+        parent.estimator = estimator
+    sys.meta_path.append(_MissingNames())
+
+
+def _members(module: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
+
+
+def _lacking(name: str) -> str:
+    advice = next(text for starts, text in _ADVICE.items() if name.startswith(starts))
+    return f"The tf.estimator of estimator_heads has no {name}. {advice}"
+
+
+class _Module(types.ModuleType):
+    def __init__(self, name: str, members: dict[str, Any]) -> None:
+        super().__init__(name)
+        vars(self).update(members, __all__=list(members), __path__=[])
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_lacking(name))
+
+
+class _MissingNames:
+    """Gives `from tensorflow.estimator import X` the advice, as it drops an `AttributeError`."""
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> None:
+        parent, _, name = fullname.rpartition(".")
+        if isinstance(sys.modules.get(parent), _Module):
+            raise ImportError(_lacking(name))

@@ -1,0 +1,124 @@
+"""`check_tpu`, and the report that it gives."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.specs.modes import ModeKeys, check_mode
+from estimator_heads.tpu.graph import build_tpu_graph
+from estimator_heads.tpu.lint import faults
+
+_REMEDIES = {
+    "build-error": "Fix the error. Inputs must be dense numbers of a fixed shape: batch with "
+    "drop_remainder=True, and turn words into ids in the input_fn.",
+    "strings": "A TPU has no strings. Do this in the input_fn, for labels with head.encode_labels.",
+    "lookup-table": "A TPU has no tables. Look the values up in the input_fn.",
+    "float64": "A TPU has no float64. Compute in float32 or bfloat16.",
+    "summary": "A TPU writes no summaries. Use a host_call, such as a head's summary_dir= makes.",
+    "no-xla-kernel": "XLA cannot compile this op. Move it to the input_fn or a host function.",
+    "variable-in-loop": "Make variables with get_variable or a layer, and metrics in eval_metrics.",
+    "outfeed-dtype": "Send the host only float32, bfloat16, integers and booleans.",
+    "outfeed-shape": "Give predictions and host tensors a fixed shape, by padding if need be.",
+    "host-reads-tpu": "A host function uses a device tensor. Pass it in (fn, tensors) instead.",
+    "no-gradient-sync": "Each shard would train its own model. Pass optimizer= to a head, or "
+    "wrap a v1 optimizer in CrossShardOptimizer.",
+    "step-not-advanced": "The global step never moves. Pass it to minimize or apply_gradients.",
+    "nothing-trained": "The train_op updates no trainable variable. Pass optimizer= to a head: "
+    "what a Keras optimizer returns does not train.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Something that would fail on a TPU.
+
+    Attributes:
+        kind: Such as `strings` or `no-gradient-sync`.
+        where: The op's name and type, or the error that stopped the build.
+        remedy: What to do.
+    """
+
+    kind: str
+    where: str
+    remedy: str
+
+
+class Report(dict[str, list[Finding]]):
+    """The findings of each mode. Print it to read them."""
+
+    @property
+    def ok(self) -> bool:
+        return not any(self.values())
+
+    def __str__(self) -> str:
+        lines = []
+        for mode, findings in self.items():
+            lines.append(f"{mode}: {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}")
+            lines += [f"  {f.kind}: {f.where}\n    {f.remedy}" for f in findings]
+        return "\n".join(lines)
+
+
+def check_tpu(
+    model_fn: Callable[..., Any],
+    input_fn: Callable[..., Any],
+    *,
+    modes: Sequence[str] = (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT),
+    params: Mapping[str, Any] | None = None,
+    cores: int = 2,
+    batch_size: int = 8,
+    control_flow_v2: bool = True,
+) -> Report:
+    """Builds the graphs of `TPUEstimator(use_tpu=True)` and reports what a TPU would reject.
+
+    It needs TensorFlow 2.15, and opens no session and no connection. Nothing is compiled or run, so
+    a clean report is not a proof.
+
+    Args:
+        model_fn: As for a `TPUEstimator`.
+        input_fn: Takes `params`, whose `batch_size` is one core's.
+        cores: From 2 to 8.
+        batch_size: Of all cores together.
+
+    Example:
+        `report = check_tpu(model_fn, input_fn); assert report.ok, report`
+    """
+    if not compat.HAS_ESTIMATOR:
+        raise RuntimeError(
+            f"check_tpu needs TPUEstimator, and so TensorFlow 2.15, got {tf.__version__}. "
+            "Install this package's `estimator` extra on Python 3.11 or older."
+        )
+    if not 2 <= cores <= 8 or batch_size % cores:
+        raise ValueError(
+            f"check_tpu: cores must be from 2 to 8 and divide batch_size {batch_size}, got {cores}."
+        )
+    options: dict[str, Any] = {"cores": cores, "batch_size": batch_size, "params": params}
+    report, level = Report(), tf.get_logger().level
+    tf.get_logger().setLevel(logging.CRITICAL)  # TPUEstimator logs what the report will say.
+    try:
+        for mode in modes:
+            check_mode("check_tpu", mode)
+            report[mode] = _findings(model_fn, input_fn, mode, control_flow_v2, options)
+    finally:
+        tf.get_logger().setLevel(level)
+    return report
+
+
+def _findings(
+    model_fn: Any, input_fn: Any, mode: str, control_flow_v2: bool, options: dict[str, Any]
+) -> list[Finding]:
+    try:
+        graph = build_tpu_graph(
+            model_fn, input_fn, mode, control_flow_v2=control_flow_v2, **options
+        )
+    except Exception as error:
+        found = [("build-error", f"{type(error).__name__}: {error}")]
+    else:
+        found = [
+            (kind, "train_op" if op is None else f"{op.name} ({op.type})")
+            for kind, op in faults(graph, training=mode == ModeKeys.TRAIN)
+        ]
+    return [Finding(kind, where, _REMEDIES[kind]) for kind, where in dict.fromkeys(found)]

@@ -1,1 +1,0 @@
-"""Checks, without a TPU, that a `model_fn` would run on one."""

@@ -1,0 +1,1 @@
+"""What all heads share: the base classes, the checks of their input, and the train op."""

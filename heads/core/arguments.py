@@ -1,0 +1,38 @@
+"""Reads the options that several heads have in common."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from estimator_heads import validation
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Task
+from estimator_heads.metrics.histogram import Binning
+
+
+def top_k(owner: str, value: Any, classes: int) -> int | None:
+    return None if value is None else validation.count(owner, "top_k", value, 1, classes)
+
+
+def smoothing(owner: str, value: Any) -> float:
+    return validation.number(
+        owner, "label_smoothing", value, "from 0 to 1", lambda share: 0 <= share <= 1
+    )
+
+
+def binning(owner: str, auc_thresholds: Any, columns: Iterable[int] | None = None) -> Binning:
+    if auc_thresholds is not None:
+        auc_thresholds = validation.count(owner, "auc_thresholds", auc_thresholds, 2, 100_000)
+    return Binning(None if columns is None else tuple(columns), auc_thresholds)
+
+
+def metrics(owner: str, extra_metrics: Any, task: Task) -> tuple[Metric, ...]:
+    extra_metrics = validation.sequence(owner, "extra_metrics", extra_metrics)
+    for metric in extra_metrics:
+        if not isinstance(metric, Metric):
+            raise ValueError(f"{owner}: extra_metrics must be eh.metrics objects, got {metric!r}.")
+        if objection := metric.objection(task):
+            raise ValueError(f"{owner}: the extra metric {type(metric).__name__} {objection}.")
+    validation.distinct(
+        owner, "the names of extra_metrics", [metric.name for metric in extra_metrics]
+    )
+    return tuple(extra_metrics)

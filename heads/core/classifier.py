@@ -1,0 +1,85 @@
+"""What the heads that have classes share: a vocabulary, class names and a classify signature."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.export.outputs import ClassificationOutput, ExportOutput
+from estimator_heads.heads.core import arguments, checks, tensors
+from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.single import SingleHead
+from estimator_heads.heads.core.vocabulary import Vocabulary, for_each_row
+from estimator_heads.metrics.batch import Kind, Task
+
+
+class Classifier(SingleHead):
+    """A head whose labels are classes, given as numbers or as words of a vocabulary."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        n_classes: int,
+        label_vocabulary: Any,
+        name: str | None,
+        *,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        **options: Any,
+    ) -> None:
+        owner = checks.owner(type(self), name)
+        n_classes = validation.count(owner, "n_classes", n_classes, 2)
+        self.vocabulary = Vocabulary(owner, label_vocabulary, n_classes)
+        self._smoothing = arguments.smoothing(owner, label_smoothing)
+        self._class_weights = validation.weights(owner, "class_weights", class_weights, n_classes)
+        task = Task(kind, 1 if kind is Kind.BINARY else n_classes, self.vocabulary.words)
+        super().__init__(task, name=name, **options)
+
+    def encode_labels(self, labels: Any, weights: Any = None) -> tf.Tensor:
+        labels = tensors.as_tensor(self._owner, "labels", labels)
+        if labels.dtype != tf.string:
+            return labels
+        masked = None
+        if weights is not None:
+            weights = tensors.as_floats(self._owner, "weights", weights)
+            masked = tf.reshape(tf.equal(weights, 0.0), tf.shape(labels))
+        with checks.as_value_errors(self._owner):
+            return self.vocabulary.ids(labels, masked, Checks(self._owner))
+
+    def read_labels(
+        self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor:
+        if labels.dtype == tf.string:
+            words = tensors.aligned("labels", labels, logits, [1], checks)
+            ids = self.vocabulary.ids(words, masked, checks)
+            return ids if self.task.kind is Kind.MULTI_CLASS else tf.cast(ids, tf.float32)
+        return self.read_numbers(labels, logits, masked, checks)
+
+    def read_numbers(
+        self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor:
+        """`read_labels`, for labels that are not words."""
+        return super().read_labels(labels, logits, masked, checks)
+
+    def class_predictions(self, scores: tf.Tensor) -> Predictions:
+        """The ids of the best class, and of all classes, from `[..., classes]` scores."""
+        return {
+            "class_ids": tf.expand_dims(tf.argmax(scores, -1), -1),
+            "all_class_ids": for_each_row(tf.range(self.vocabulary.size), scores),
+        }
+
+    def string_predictions(self, numeric: Predictions) -> Predictions:
+        return {
+            "classes": self.vocabulary.names(numeric["class_ids"]),
+            "all_classes": self.vocabulary.all_names(numeric["class_ids"]),
+        }
+
+    def signatures(self, predictions: Predictions) -> dict[str, ExportOutput]:
+        if "top_k_probabilities" in predictions:
+            scores, classes = predictions["top_k_probabilities"], predictions.get("top_k_classes")
+        else:
+            scores = predictions["probabilities"]
+            classes = predictions.get("all_classes", predictions.get("classes"))
+        return {"classification": ClassificationOutput(scores, classes)}

@@ -1,0 +1,75 @@
+"""A user's `loss_fn`: a function, or a Keras loss object."""
+
+import inspect
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads.compat import keras_compat
+from estimator_heads.heads.core import tensors
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.metrics.batch import Kind, Task
+
+
+class CustomLoss:
+    """Calls a `loss_fn` with tensors shaped as the user gave them, and checks what comes back."""
+
+    def __init__(self, owner: str, loss_fn: Any, task: Task) -> None:
+        self._loss_fn, self._task = loss_fn, task
+        self._is_keras = keras_compat.is_keras(loss_fn, "Loss")
+        if self._is_keras:
+            _check_keras_loss(owner, loss_fn, task)
+        else:
+            self._takes_features = _takes_features(owner, loss_fn)
+
+    def __call__(
+        self, labels: tf.Tensor, logits: tf.Tensor, given: tf.Tensor, features: Any, checks: Checks
+    ) -> tf.Tensor:
+        """`[rows, loss_width]`, from labels and logits as rows and the logits as `given`."""
+        if self._is_keras:
+            losses = self._keras_losses(labels, logits, checks)
+        else:
+            losses = self._loss_fn(
+                labels=tensors.shaped_like(labels, given),
+                logits=tensors.shaped_like(logits, given),
+                **({"features": features} if self._takes_features else {}),
+            )
+            losses = tensors.as_floats(checks.owner, "the result of loss_fn", losses)
+            widths = [self._task.loss_width]
+            losses = tensors.aligned("the result of loss_fn", losses, given, widths, checks)
+        # A loss such as the hinge can turn a NaN logit into a plausible number.
+        return losses * tf.where(tf.reduce_any(tf.math.is_nan(logits)), math.nan, 1.0)
+
+    def _keras_losses(self, labels: tf.Tensor, logits: tf.Tensor, checks: Checks) -> tf.Tensor:
+        if self._task.kind is Kind.MULTI_CLASS:
+            wants_ids = "Sparse" in type(self._loss_fn).__name__
+            if wants_ids and labels.dtype.is_floating:
+                raise checks.error("a sparse loss_fn needs class ids, got soft or smoothed labels")
+            if not wants_ids and labels.dtype.is_integer:
+                labels = tf.one_hot(labels[:, 0], self._task.classes)
+        if self._task.loss_width > 1:
+            # Keras averages over the last axis; give it one of size 1.
+            labels, logits = labels[..., None], logits[..., None]
+        return tf.reshape(self._loss_fn.call(labels, logits), [-1, self._task.loss_width])
+
+
+def _check_keras_loss(owner: str, loss: Any, task: Task) -> None:
+    name = type(loss).__name__
+    if loss.get_config().get("from_logits") is False:
+        raise ValueError(f"{owner}: loss_fn is given logits, got {name} with from_logits=False.")
+    if task.loss_width > 1 and ("Categorical" in name or name == "CosineSimilarity"):
+        raise ValueError(f"{owner}: loss_fn must score each output by itself, got {name}.")
+
+
+def _takes_features(owner: str, loss_fn: Any) -> bool:
+    expected = f"{owner}: loss_fn must take (labels, logits) and optionally features"
+    if not callable(loss_fn):
+        raise ValueError(f"{expected}, got {loss_fn!r}.")
+    signature = inspect.signature(loss_fn)
+    takes_features = "features" in signature.parameters
+    try:
+        signature.bind(labels=None, logits=None, **({"features": None} if takes_features else {}))
+    except TypeError:
+        raise ValueError(f"{expected}, got {signature}.") from None
+    return takes_features

@@ -1,0 +1,54 @@
+"""Turns sets of ids or words into multi-hot rows. All of this runs on the host."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.heads.core import tensors
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.vocabulary import Vocabulary
+
+
+def as_sets(owner: str, labels: Any) -> tf.SparseTensor | tf.Tensor:
+    """A sparse tensor with each row's members; or, if the labels are multi-hot already, those."""
+    if isinstance(labels, list | tuple) and _is_ragged(labels):
+        labels = tf.ragged.constant(labels)
+    if isinstance(labels, tf.RaggedTensor):
+        return labels.to_sparse()
+    if isinstance(labels, tf.SparseTensor | tf.compat.v1.SparseTensorValue):
+        return tf.SparseTensor.from_value(labels)
+    labels = tensors.as_tensor(owner, "labels", labels)
+    return tf.sparse.from_dense(labels) if labels.dtype == tf.string else labels
+
+
+def multi_hot(
+    sets: tf.SparseTensor, vocabulary: Vocabulary, masked_rows: tf.Tensor | None, checks: Checks
+) -> tf.Tensor:
+    """float32 `[batch, ..., classes]`. A masked row may hold anything."""
+    if compat.in_xla():
+        raise checks.error(
+            "XLA and TPUs have no sparse tensors or strings, so labels must be multi-hot. "
+            "Call head.encode_labels(labels) in the input pipeline"
+        )
+    rows, lead, masked = sets.indices[:, :-1], sets.dense_shape[:-1], None
+    if masked_rows is not None:
+        size = tf.size(masked_rows, tf.int64)
+        message = "weights must have one entry for each set of labels, got"
+        checks.confirm(tf.equal(size, tf.reduce_prod(lead)), message, size, "beside", lead)
+        with checks.first():
+            masked = tf.gather_nd(tf.reshape(masked_rows, lead), rows)
+    if sets.dtype == tf.string:
+        ids = vocabulary.ids(sets.values, masked, checks)
+    else:
+        ids = tensors.class_ids(tensors.zeroed(sets.values, masked), vocabulary.size, checks)
+    with checks.first():
+        cells = tf.concat([rows, ids[:, None]], 1)
+        shape = tf.concat([lead, [vocabulary.size]], 0)
+        hot = tf.minimum(tf.scatter_nd(cells, tf.ones_like(ids, tf.float32), shape), 1.0)
+    hot.set_shape(sets.shape[:-1].concatenate(vocabulary.size))
+    return hot
+
+
+def _is_ragged(rows: Any) -> bool:
+    return len({len(row) for row in rows if isinstance(row, list | tuple)}) > 1
