@@ -1,25 +1,30 @@
-"""Questions about a graph that is being built."""
+"""Questions about the data flow of a graph that is being built."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads.compat import graph_internals
+from estimator_heads.type_aliases import Fetch
+
+CALLS = {"Case", "If", "StatefulPartitionedCall", "While"}
+"""The ops that run functions which can use variables."""
+
 _PASSES_A_HANDLE = {"Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "TPUReplicatedInput"}
 _WRITES = ("Assign", "Apply", "SparseApply", "Scatter")
-CALLS = {"If", "StatefulPartitionedCall"}
 
 
-def ancestors(ops: Iterable[tf.Operation], depth: float = float("inf")) -> set[tf.Operation]:
-    """The ops, and those up to `depth` edges before them that must run first."""
+def ancestors(
+    ops: Iterable[tf.Operation], stop: Callable[[tf.Operation], bool] = lambda op: False
+) -> set[tf.Operation]:
+    """The ops, and all that must run before them, looking no further than an op that `stop`s."""
     found, level = set(), set(ops)
-    while level and depth >= 0:
+    while level:
         found |= level
-        level = {tensor.op for op in level for tensor in op.inputs} | {
-            control for op in level for control in op.control_inputs
-        }
-        level, depth = level - found, depth - 1
+        level = {op for op in level if not stop(op)}
+        sources = {tensor.op for op in level for tensor in op.inputs}
+        level = sources.union(*(op.control_inputs for op in level)) - found
     return found
 
 
@@ -35,52 +40,102 @@ def descendants(
     return found
 
 
+def ops_of(structure: object) -> list[tf.Operation]:
+    """The ops that give the tensors in any nesting. Whatever belongs to no graph is left out."""
+    if isinstance(structure, dict):  # `tf.nest` sorts keys, which may mix tuples and strings.
+        return ops_of(list(structure.values()))
+    ops = []
+    for leaf in tf.nest.flatten(structure):
+        if isinstance(leaf, tf.Operation):
+            ops.append(leaf)
+        elif isinstance(leaf, tf.SparseTensor | tf.RaggedTensor | tf.IndexedSlices):
+            ops += ops_of(leaf.values)
+        elif tf.is_symbolic_tensor(leaf):
+            ops.append(leaf.op)
+        elif isinstance(leaf, tf.Variable):  # An assignment gives a variable, whose op does it.
+            ops += [part.op for part in parts(leaf) if is_in_a_graph(part)]
+    return ops
+
+
 @contextlib.contextmanager
 def new_ops() -> Iterator[list[tf.Operation]]:
     """A list that, after the block, holds the ops that the block built."""
     graph = tf.compat.v1.get_default_graph()
-    start, built = len(graph.get_operations()), list[tf.Operation]()
+    start, built = graph.version, list[tf.Operation]()
     yield built
     built += graph.get_operations()[start:]
 
 
+def after(result: Fetch, others: Iterable[Fetch]) -> Fetch:
+    """`result`, with its value if it has one, once the `others` have run too."""
+    if isinstance(result, tf.Operation) or not tf.is_tensor(result):
+        return tf.group(result, *others)
+    with tf.control_dependencies([tf.group(*others)]):
+        return tf.identity(result)
+
+
+def parts(variable: tf.Variable) -> tuple[tf.Variable, ...]:
+    """The copy of a distributed variable on each local device, or a plain variable by itself."""
+    return tuple(getattr(variable, "values", [variable]))
+
+
+def is_in_a_graph(variable: tf.Variable) -> bool:
+    """Whether a variable belongs to some v1 graph, and not to eager mode."""
+    handle = getattr(parts(variable)[0], "handle", None)  # A v1 reference variable has none.
+    return handle is None or bool(tf.is_symbolic_tensor(handle))
+
+
+def checkpoint_name(variable: tf.Variable) -> str:
+    return str(variable.name.partition(":")[0])
+
+
 def variable_op(handle: tf.Tensor) -> tf.Operation:
     """The op that owns a variable, from its handle as seen in any loop, branch or function."""
-    while True:
-        if handle.op.type in _PASSES_A_HANDLE:
-            handle = handle.op.inputs[0]
-            continue
-        captures = getattr(handle.graph, "captures", ()) if handle.op.type == "Placeholder" else ()
-        outer = next((outer for outer, inner in captures if inner is handle), None)
-        if not tf.is_symbolic_tensor(outer):
-            return handle.op
-        handle = outer
+    handle = _first_in_its_graph(handle)
+    captures = getattr(handle.graph, "captures", ()) if handle.op.type == "Placeholder" else ()
+    outer = next((outer for outer, inner in captures if inner is handle), None)
+    return variable_op(outer) if tf.is_symbolic_tensor(outer) else handle.op
 
 
-def written_variables(op: tf.Operation) -> list[tf.Operation]:
-    """The ops of the variables that `op` assigns to, or may, if it calls a function."""
-    if op.type in CALLS:
-        return [variable_op(tensor) for tensor in op.inputs if tensor.dtype == tf.resource]
-    if op.type.removeprefix("Resource").startswith(_WRITES) and op.type != "ScatterNd":
-        return [variable_op(op.inputs[0])]
+def written_handles(op: tf.Operation) -> list[tf.Tensor]:
+    """The handles, in the op's own graph, of the variables that it assigns to."""
+    kind = op.type
+    if kind in CALLS:
+        read_only = graph_internals.read_only_inputs(op)
+        inputs = [tensor for index, tensor in enumerate(op.inputs) if index not in read_only]
+        return [_first_in_its_graph(tensor) for tensor in inputs if tensor.dtype == tf.resource]
+    if kind.removeprefix("Resource").startswith(_WRITES) and kind != "ScatterNd":
+        return [_first_in_its_graph(op.inputs[0])]
     return []
 
 
-def updated_variables(op: tf.Operation) -> list[tf.Operation]:
-    """`written_variables`, unless `op` is an initializer, a restore or another plain overwrite."""
-    variables = written_variables(op)
-    if op.type not in ("Assign", "AssignVariableOp"):
-        return variables
-    sources = ancestors([op.inputs[1].op], depth=6)
-    reads = [read for read in sources if read.type in ("ReadVariableOp", "Identity")]
-    return variables if any(variable_op(read.inputs[0]) in variables for read in reads) else []
+def written_variables(op: tf.Operation) -> list[tf.Operation]:
+    """The ops that own the variables that `op` assigns to."""
+    return [variable_op(handle) for handle in written_handles(op)]
 
 
-def make_local(variable: Any, *, saved: bool) -> None:
-    """Has every session initialize a variable afresh; unless `saved`, checkpoints omit it."""
+def accesses(handle: tf.Tensor) -> set[tf.Operation]:
+    """The ops of the handle's graph that read or write its variable."""
+    passing = descendants([handle.op], stop=lambda op: op.type not in _PASSES_A_HANDLE)
+    users = {user for op in passing for tensor in op.outputs for user in tensor.consumers()}
+    return users - passing
+
+
+def make_local(variable: tf.Variable, *, saved: bool) -> None:
+    """Has every session initialize a variable afresh. Unless it is `saved`, checkpoints omit it."""
     graph, keys = tf.compat.v1.get_default_graph(), tf.compat.v1.GraphKeys
-    if not any(variable is other for other in graph.get_collection(keys.LOCAL_VARIABLES)):
+    if not is_collected(variable, keys.LOCAL_VARIABLES):
         graph.add_to_collection(keys.LOCAL_VARIABLES, variable)
     if not saved:
-        globals_ = graph.get_collection_ref(keys.GLOBAL_VARIABLES)
-        globals_[:] = [other for other in globals_ if other is not variable]
+        global_variables = graph.get_collection_ref(keys.GLOBAL_VARIABLES)
+        global_variables[:] = [other for other in global_variables if other is not variable]
+
+
+def is_collected(variable: tf.Variable, key: str) -> bool:
+    return any(variable is other for other in tf.compat.v1.get_collection_ref(key))
+
+
+def _first_in_its_graph(handle: tf.Tensor) -> tf.Tensor:
+    while handle.op.type in _PASSES_A_HANDLE:
+        handle = handle.op.inputs[0]
+    return handle

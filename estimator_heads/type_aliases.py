@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Union
 
 import numpy.typing as npt
 import tensorflow as tf
@@ -16,8 +16,11 @@ Features: TypeAlias = Mapping[str, Any] | TensorLike | None
 Labels: TypeAlias = Mapping[str, Any] | TensorLike | tf.SparseTensor | tf.RaggedTensor | None
 """What an `input_fn` gives second. A `MultiHead`'s are a dict by head name."""
 
-Variable: TypeAlias = "tf.Variable | tf.keras.Variable"
+Variable: TypeAlias = Union[tf.Variable, "tf.keras.Variable"]
 """TensorFlow's variable, or Keras 3's wrapper of one."""
+
+Layer: TypeAlias = tf.keras.layers.Layer
+KerasMetric: TypeAlias = tf.keras.metrics.Metric
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 GradientPairs: TypeAlias = Sequence[tuple[Gradient, Variable]]
@@ -27,12 +30,12 @@ Fetch: TypeAlias = tf.Operation | tf.Tensor
 
 Hook: TypeAlias = tf.compat.v1.train.SessionRunHook
 
-Optimizer: TypeAlias = "tf.compat.v1.train.Optimizer | tf.keras.optimizers.Optimizer"
+Optimizer: TypeAlias = tf.compat.v1.train.Optimizer | tf.keras.optimizers.Optimizer
 """A v1, legacy Keras, Keras 2 or Keras 3 optimizer."""
 
-OptimizerOrFactory: TypeAlias = "Optimizer | Callable[[], Optimizer]"
+OptimizerOrFactory: TypeAlias = Optimizer | Callable[[], Optimizer]
 
-Optimizers: TypeAlias = "OptimizerOrFactory | Mapping[str, OptimizerOrFactory]"
+Optimizers: TypeAlias = OptimizerOrFactory | Mapping[str, OptimizerOrFactory]
 """One optimizer for all variables, or optimizers by patterns of variable names."""
 
 Path: TypeAlias = str | bytes | os.PathLike[str]

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import graphs
+from estimator_heads import graphs, keras_graph
+from estimator_heads.compat import keras_compat
 from estimator_heads.model_fn import call_model_fn
 from estimator_heads.replicated import devices as placement
 from estimator_heads.replicated.metrics import merge_metrics
@@ -108,7 +109,8 @@ def _check_training(towers: Towers, train_op: Any) -> None:
     advice = "Wrap every optimizer in TowerOptimizer, or pass it to a head as optimizer=."
     if not towers.has_train_op:
         raise ValueError(f"replicate_model_fn: the train_op covers one tower only. {advice}")
-    trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
+    variables = map(keras_compat.tf_variable, keras_graph.trainable_variables())
+    trainable = {variable.op for variable in variables}
     own_rows_only = towers.local_ops() - towers.other_towers_ops()
     for op in graphs.ancestors([getattr(train_op, "op", train_op)]) & own_rows_only:
         assigned = [] if op.type in graphs.CALLS else graphs.written_variables(op)

@@ -13,12 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import graphs
-from estimator_heads import keras_graph as updates
-from estimator_heads.compat import keras_compat
+from estimator_heads import graphs, keras_graph
 from estimator_heads.distribute import replicas
 from estimator_heads.metrics.layout import Packed, concatenate
-from estimator_heads.replicated import devices
+from estimator_heads.replicated import devices, metric_sums
 from estimator_heads.replicated.graph_collections import forgetting_entries
 from estimator_heads.replicated.losses import LossMerger
 from estimator_heads.replicated.split import Shard
@@ -34,6 +32,7 @@ class Towers:
         self.graph = tf.compat.v1.get_default_graph()
         self.variables = SharedVariables()
         self.records: dict[Any, list[Any]] = collections.defaultdict(list)
+        self.moved_metric_variables: set[tf.Operation] = set()
         self.has_train_op = False
         self.has_hand_made_gradients = False
         self._aggregation_device = self._device = aggregation_device
@@ -83,6 +82,8 @@ class Tower(replicas.Replicas):
     def __init__(self, towers: Towers, index: int, device: str) -> None:
         self.towers, self.leads = towers, index == 0
         self._index, self._device = index, device
+        # The tower that is built first makes the variables, and so keeps the given seeds.
+        self.seed_shift = len(towers.shards) - 1 - index
         self._calls: collections.Counter[str] = collections.Counter()
         self.is_alone = False
         """Whether the lead is in the part that no other tower builds."""
@@ -91,29 +92,26 @@ class Tower(replicas.Replicas):
     def building(self) -> Iterator[None]:
         towers, scope = self.towers, ""
         with contextlib.ExitStack() as stack:
-            built = stack.enter_context(graphs.new_ops())
             if not self.leads:
                 name = stack.enter_context(tf.compat.v1.name_scope(f"tower_{self._index}"))
                 scope = name.split("/")[-2] + "/"
                 stack.enter_context(forgetting_entries(towers.variables.named))
+                stack.enter_context(keras_graph.following_the_lead())
             stack.enter_context(towers.on(self._device))
             stack.enter_context(towers.variables.tower(scope, towers.aggregating))
             stack.enter_context(self._own_noise())
             stack.enter_context(replicas.acting_as(self))
             yield
-        if not self.leads:
-            updates.set_aside(built)
 
     @contextlib.contextmanager
     def _own_noise(self) -> Iterator[None]:
-        """Makes seeded dropout differ. The tower that makes the variables keeps the given seed."""
-        graph, shift = self.towers.graph, len(self.towers.shards) - 1 - self._index
+        """Gives the tower's random ops seeds of their own, even those that have an op seed."""
+        graph, shift = self.towers.graph, self.seed_shift
         seed = graph.seed
         if shift:
             graph.seed = random.SystemRandom().getrandbits(30) if seed is None else seed + shift
         try:
-            with keras_compat.shifted_keras_seeds(lambda _: shift):
-                yield
+            yield
         finally:
             graph.seed = seed
 
@@ -167,6 +165,15 @@ class Tower(replicas.Replicas):
         with self.towers.merging():
             pairs = zip(self.towers.shards, packs, strict=True)
             return concatenate([Packed(p.cells, s.unless_borrowed(p.values)) for s, p in pairs])
+
+    def merge_metric(
+        self, variables: Sequence[tf.Variable], updates: Sequence[tf.Operation]
+    ) -> list[tf.Operation]:
+        if self.is_alone or tf.compat.v1.get_default_graph() is not self.towers.graph:
+            return []
+        if (by_tower := self.exchange("Keras metric", (variables, updates))) is None:
+            return []
+        return metric_sums.move_keras_counts(self.towers, by_tower)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:

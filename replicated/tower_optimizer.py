@@ -2,16 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from estimator_heads import optimizers
+from estimator_heads import keras_graph, optimizers
 from estimator_heads.compat import keras_compat
 from estimator_heads.distribute import replicas
 from estimator_heads.replicated.tower import Tower
 from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Gradient, GradientPairs, Optimizers, Variable
 
 HAND_MADE_ADVICE = (
     "Get the gradients from TowerOptimizer.compute_gradients(loss), which gives the whole batch's."
@@ -25,48 +25,77 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     done. Outside towers this is the optimizer that it wraps.
 
     Args:
-        optimizer_or_optimizer_fn: A v1 or Keras optimizer, or a function that makes one.
+        optimizer_or_optimizer_fn: Whatever a head takes as `optimizer`: a v1 or Keras optimizer,
+            a function that makes one, or a dict of those by patterns of variable names.
 
     Example:
         `train_op = TowerOptimizer(AdamOptimizer()).minimize(loss, global_step)`
     """
 
-    def __init__(self, optimizer_or_optimizer_fn: Any) -> None:
+    def __init__(self, optimizer_or_optimizer_fn: Optimizers) -> None:
         super().__init__(use_locking=False, name="TowerOptimizer")
         self._given = optimizer_or_optimizer_fn
-        self._graph: Any = None
+        self._graph: tf.Graph | None = None
 
     @property
-    def _driver(self) -> optimizers.Driver:
+    def _adapter(self) -> optimizers.Adapter:
         if self._graph is not tf.compat.v1.get_default_graph():
             with _leading():
-                optimizer = optimizers.instance(self._given)
-                self._graph_driver = optimizers.driver_for("TowerOptimizer", optimizer)
+                self._graph_adapter = keras_graph.adapter_for("TowerOptimizer", self._given)
             self._graph = tf.compat.v1.get_default_graph()
-        return self._graph_driver
+        return self._graph_adapter
 
     def compute_gradients(
-        self, loss: Any, var_list: Sequence[Any] | None = None, *args: Any, **options: Any
-    ) -> optimizers.Pairs:
+        self,
+        loss: tf.Tensor | Callable[[], tf.Tensor],
+        var_list: Sequence[Variable] | None = None,
+        gate_gradients: int | None = None,
+        aggregation_method: int | None = None,
+        colocate_gradients_with_ops: bool = True,
+        grad_loss: tf.Tensor | None = None,
+    ) -> GradientPairs:
+        """The gradients of the whole batch's loss.
+
+        Args:
+            loss: This tower's loss, or a function that computes it.
+            var_list: Defaults to the graph's trainable variables, less those of frozen layers.
+            gate_gradients: Passed on to a v1 optimizer.
+            aggregation_method: Passed on to a v1 optimizer.
+            colocate_gradients_with_ops: Ignored. Each tower's backward pass runs on its device.
+            grad_loss: A factor of the loss.
+
+        Returns:
+            A `(gradient, variable)` pair for each variable, with `None` where it has no gradient.
+        """
         loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
-        if var_list is None:
-            var_list = tf.compat.v1.trainable_variables()
-        variables, tower = tf.nest.flatten(var_list), replicas.current()
+        variables, tower = keras_graph.trainable_variables(var_list), replicas.current()
+        if var_list is None:  # A v1 optimizer's callers expect TensorFlow's own variables.
+            variables = [keras_compat.tf_variable(variable) for variable in variables]
         if isinstance(tower, Tower):
             loss = tower.merged_loss(loss, tower.towers.reduction, "optimizer's loss")
             if not tower.leads:  # Nothing that is built from these is ever run.
                 return [(tf.zeros_like(keras_compat.tf_variable(v)), v) for v in variables]
-        names = ("gate_gradients", "aggregation_method", "colocate_gradients_with_ops", "grad_loss")
-        options |= dict(zip(names, args, strict=False))
+        how = optimizers.Backpropagation(None, grad_loss, gate_gradients, aggregation_method)
         with _leading():
-            return self._driver.gradients(loss, variables, **options)
+            return self._adapter.gradients(loss, variables, how)
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
+        grads_and_vars: Iterable[tuple[Gradient | None, Variable]],
         global_step: tf.Variable | None = None,
         name: str | None = None,
     ) -> tf.Operation:
+        """Takes one step for all towers.
+
+        Args:
+            grads_and_vars: From `compute_gradients`, changed in any way, or from `tf.gradients`,
+                unchanged.
+            global_step: A variable to add one to.
+            name: The name of the op.
+
+        Returns:
+            The op that trains.
+        """
         pairs = [
             (gradient, variable) for gradient, variable in grads_and_vars if gradient is not None
         ]
@@ -78,30 +107,33 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
             if not tower.leads:
                 return tf.no_op(name)
         with _leading():
-            return tf.group(self._driver.apply(pairs, global_step), name=name)
+            update = keras_graph.optimizer_step(self._adapter, pairs, global_step)
+            return tf.group(update, name=name)
 
-    def get_name(self) -> Any:
-        return self._driver.optimizer.get_name()
+    def get_name(self) -> str:
+        return str(self._adapter.optimizer.get_name())
 
-    def get_slot(self, var: tf.Variable, name: str) -> Any:
-        return self._driver.optimizer.get_slot(var, name)
+    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
+        return self._adapter.optimizer.get_slot(var, name)
 
-    def get_slot_names(self) -> Any:
-        return self._driver.optimizer.get_slot_names()
+    def get_slot_names(self) -> list[str]:
+        return list(self._adapter.optimizer.get_slot_names())
 
-    def variables(self) -> Any:
-        variables = self._driver.optimizer.variables
-        return variables() if callable(variables) else variables
+    def variables(self) -> list[Variable]:
+        variables = self._adapter.optimizer.variables
+        return list(variables() if callable(variables) else variables)
 
 
-def _leading() -> contextlib.AbstractContextManager[Any]:
+def _leading() -> contextlib.AbstractContextManager[object]:
     tower = replicas.current()
     return (
         tower.training() if isinstance(tower, Tower) and tower.leads else contextlib.nullcontext()
     )
 
 
-def _whole_batch(tower: Tower, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def _whole_batch(
+    tower: Tower, pairs: list[tuple[Gradient, Variable]]
+) -> list[tuple[Gradient, Variable]]:
     """Merges gradients that came from `tf.gradients`; `compute_gradients` has merged its own."""
     towers = tower.towers
     by_tower = None if tower.is_alone else tower.exchange("optimizer step", pairs)

@@ -1,9 +1,12 @@
-"""TensorFlow's version, and each private TensorFlow name that the library needs."""
+"""Where versions differ, and every private TensorFlow or Keras name that the library needs.
+
+This module has TensorFlow's version, and its private names for devices, strategies and hooks.
+"""
 
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,23 +16,14 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import training_util
 
+from estimator_heads.compat.patching import replaced
+
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
 HAS_ESTIMATOR = tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 16)
 
 # A user's `tf.function` would otherwise rewrite all of our code that it calls, which takes seconds
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives an attribute another value for the length of a block."""
-    original = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if original is None else setattr(owner, name, original)
 
 
 def estimator_class(path: str, otherwise: type = object) -> Any:
@@ -59,7 +53,7 @@ def tpu_shard_count() -> int | None:
 def imaginary_tpu(cores: int) -> Iterator[None]:
     """Answers TPUEstimator's question about the hardware, and forbids opening a session."""
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
         raise RuntimeError("check_tpu opens no session, and the model_fn must not either.")
 
     system = tf.tpu.experimental.TPUSystemMetadata(cores, 1, cores, None, [])
@@ -70,17 +64,9 @@ def imaginary_tpu(cores: int) -> Iterator[None]:
         yield
 
 
-def called_graphs(op: tf.Operation) -> Iterator[Any]:
-    """The bodies of the functions that an op calls; only their names are public."""
-    for value in op.node_def.attr.values():
-        for name in filter(None, (function.name for function in (value.func, *value.list.func))):
-            graph = op.graph
-            while graph._get_function(name) is None:
-                graph = graph.outer_graph
-            yield graph._get_function(name).graph
-
-
-def cross_shard_parts(optimizer: Any) -> tuple[Any, Any]:
+def cross_shard_parts(
+    optimizer: tf.compat.v1.tpu.CrossShardOptimizer,
+) -> tuple[tf.compat.v1.train.Optimizer, list[list[int]] | None]:
     """A `CrossShardOptimizer`'s inner optimizer and group assignment; it has no getters."""
     return optimizer._opt, optimizer._group_assignment
 
@@ -111,7 +97,7 @@ def has_kernel(op: tf.Operation, device_type: str) -> bool:
 
 
 @contextlib.contextmanager
-def tracing_for_export(root: Any) -> Iterator[list[Any]]:
+def tracing_for_export(root: tf.Module) -> Iterator[list[object]]:
     """Traces as `tf.saved_model.save` does, where a distributed variable is a plain one.
 
     Yields a list that ends up holding the lookup tables of `root`, and those made meanwhile.
@@ -119,7 +105,7 @@ def tracing_for_export(root: Any) -> Iterator[list[Any]]:
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import resource
 
-    tracker, tables = resource.ResourceTracker(), list[Any]()
+    tracker, tables = resource.ResourceTracker(), list[object]()
     options = tf.saved_model.SaveOptions()
     with save_context.save_context(options), resource.resource_tracker_scope(tracker):
         yield tables
@@ -127,22 +113,27 @@ def tracing_for_export(root: Any) -> Iterator[list[Any]]:
     tables += [table for table in found if isinstance(table, resource.TrackableResource)]
 
 
-def scaling_mean_losses(strategy: Any) -> contextlib.AbstractContextManager[None]:
+def scaling_mean_losses(
+    strategy: tf.distribute.Strategy,
+) -> contextlib.AbstractContextManager[None]:
     """Has v1 optimizers divide a loss that is not a `tf.compat.v1.losses` sum by the replicas."""
     return strategy._scale_loss_for_estimator_enabled()  # type: ignore[no-any-return]
 
 
 def optimizer_scaled_the_loss() -> bool:
-    """Whether the graph's last v1 optimizer did so."""
+    """Whether the graph's last v1 optimizer divided its loss by the replica count."""
     return bool(tf.compat.v1.get_default_graph()._is_loss_scaled_by_optimizer)
 
 
-def has_server(strategy: Any) -> bool:
+def has_server(strategy: tf.distribute.Strategy | None) -> bool:
     """Whether a multi-worker strategy has started a server on this task's port."""
     return strategy is not None and getattr(strategy.extended, "_std_server_started", False)
 
 
-def with_listeners(hook: Any, listeners: list[Any]) -> contextlib.AbstractContextManager[None]:
+def with_listeners(
+    hook: tf.compat.v1.train.CheckpointSaverHook,
+    listeners: Sequence[tf.compat.v1.train.CheckpointSaverListener],
+) -> contextlib.AbstractContextManager[None]:
     """Lends listeners to a `CheckpointSaverHook`, which takes them only when it is made."""
     return replaced(hook, "_listeners", [*listeners, *hook._listeners])
 
@@ -150,22 +141,19 @@ def with_listeners(hook: Any, listeners: list[Any]) -> contextlib.AbstractContex
 def give_hooks_a_plain_step(step: tf.Variable) -> None:
     """Replaces the read of the global step that hooks share.
 
-    Theirs includes the initializer, which across workers is a broadcast: a chief that alone runs
-    such a hook would wait forever.
+    TensorFlow's own read includes the step's initializer, which across workers is a broadcast. A
+    chief that alone ran such a hook would wait forever.
     """
     tf.compat.v1.add_to_collection(training_util.GLOBAL_STEP_READ_KEY, step.read_value())
 
 
-def comparing_with_numbers() -> contextlib.AbstractContextManager[None]:
-    """Makes `tensor == 0` compare values, as Keras's optimizers assume, in a v1 graph too."""
-    original = tf.Tensor.__eq__
-
-    def equals(tensor: tf.Tensor, other: Any) -> Any:
-        return tf.equal(tensor, other) if type(other) is int else original(tensor, other)
-
-    return replaced(tf.Tensor, "__eq__", equals)
+def wires_keras_by_itself(estimator: object) -> bool:
+    """Whether a real Estimator is a canned one, or comes from `model_to_estimator`."""
+    module = getattr(vars(estimator).get("_model_fn"), "__module__", None) or ""
+    packages = ("estimator.canned", "estimator.keras_lib")
+    return module.startswith(tuple(f"tensorflow_estimator.python.{name}" for name in packages))
 
 
-def rewire(op: tf.Operation, index: int, source: tf.Tensor) -> None:
-    """Changes an input of an op that no session has run yet."""
-    op._update_input(index, source)
+def is_tpu_graph() -> bool:
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return any(op.type == "TPUReplicateMetadata" for op in ops)

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -12,6 +12,7 @@ from estimator_heads.metrics.layout import Packed
 from estimator_heads.specs.modes import is_sum
 
 Gradients = Sequence[tf.Tensor | tf.IndexedSlices]
+_Nest = TypeVar("_Nest")
 
 
 class Replicas:
@@ -19,6 +20,9 @@ class Replicas:
 
     leads = True
     """Whether this copy builds the train op and updates the metrics."""
+
+    seed_shift = 0
+    """What this copy adds to random seeds, so that its dropout differs from the others'."""
 
     share = 1.0
     """The part of the step's loss that this copy's loss stands for."""
@@ -44,6 +48,12 @@ class Replicas:
     def gather(self, sums: Packed) -> Packed | None:
         """The metric sums for this copy to accumulate."""
         return sums
+
+    def merge_metric(
+        self, variables: Sequence[tf.Variable], updates: Sequence[tf.Operation]
+    ) -> list[tf.Operation]:
+        """Ops that add the other copies' counts to a Keras metric that has just been updated."""
+        return []
 
     def sync(self, gradients: Gradients) -> Gradients:
         """The gradients to give the optimizer, from those of this copy's loss."""
@@ -105,17 +115,22 @@ class TpuShards(Replicas):
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
 
 
-def sum_over_replicas(values: Any) -> Any:
-    """Each of a nest of tensors, summed over the replicas of the current strategy."""
-    context = tf.distribute.get_replica_context()
+def sum_over_replicas(values: _Nest) -> _Nest:
+    """Each tensor of a nest, summed over the replicas of the current strategy. `None` stays."""
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return values
+    context, leaves = tf.distribute.get_replica_context(), tf.nest.flatten(values)
+    given = [leaf for leaf in leaves if leaf is not None]
+
+    def add(strategy: tf.distribute.Strategy, parts: list[tf.Tensor]) -> list[tf.Tensor]:
+        return list(strategy.extended.batch_reduce_to("sum", [(part, part) for part in parts]))
+
     if tf.compat.v1.executing_eagerly_outside_functions():
-        return context.all_reduce("sum", values)
-
-    # In a v1 graph `all_reduce` fails on anything that depends on a mirrored variable.
-    def add(strategy: tf.distribute.Strategy, parts: list[Any]) -> Any:
-        return strategy.extended.batch_reduce_to("sum", [(part, part) for part in parts])
-
-    return tf.nest.pack_sequence_as(values, context.merge_call(add, (tf.nest.flatten(values),)))
+        sums = iter(context.all_reduce("sum", given))
+    else:  # In a v1 graph `all_reduce` fails on anything that depends on a mirrored variable.
+        sums = iter(context.merge_call(add, (given,)))
+    summed = [None if leaf is None else next(sums) for leaf in leaves]
+    return cast(_Nest, tf.nest.pack_sequence_as(values, summed))
 
 
 _tower: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("tower", default=None)

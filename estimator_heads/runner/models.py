@@ -3,21 +3,17 @@
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
-from estimator_heads.compat import keras_compat
-from estimator_heads.runner import inputs, keras_graphs, strategies
+from estimator_heads import compat, keras_graph
+from estimator_heads.runner import inputs, strategies
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
-
-_building = threading.RLock()  # Keras is adjusted for the whole process while a model is built.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +47,7 @@ class Model:
 
     def build(self, source_fn: Callable[..., Any]) -> tuple[EstimatorSpec, list[Any]]:
         """The spec, fed by an input function, and the hooks that start the input."""
-        with (
-            _building,
-            keras_compat.fresh_keras_names(),
-            keras_graphs.distinct_seeds(),
-            keras_graphs.driven_optimizers() as steps,
-        ):
+        with keras_graph.building_a_model(self.mode):
             if tf.distribute.has_strategy():
                 spec, hooks = strategies.replicated_spec(self.config, source_fn, self.spec_fn)
             else:
@@ -64,13 +55,8 @@ class Model:
                     source = source_fn()
                 features, labels, hooks = inputs.read(source)
                 spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
-        if self.mode == ModeKeys.TRAIN:
-            spec = keras_graphs.completed(spec, steps)
-        else:
-            spec = keras_graphs.with_advancing_seeds(spec)
-        if self.checkpoint is not None:
-            keras_graphs.initialize_unsaved_seeds(self.checkpoint)
-        elif self.warm_start is not None:
+            spec = keras_graph.completed(spec)
+        if self.checkpoint is None and self.warm_start is not None:
             tf.compat.v1.train.warm_start(warm_source(self.warm_start), *self.warm_start[1:])
         return spec, hooks
 

@@ -6,12 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.distribute import mean_losses
 from estimator_heads.runner import inputs
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 
 _LOCAL = ("MirroredExtended", "OneDeviceExtended")
 _MULTI_WORKER = "CollectiveAllReduceExtended"
-_SCALES = ("estimator_heads", "gradient scales")  # Only collections named by strings are exported.
 
 
 def check(strategy: Any, workers: int, parameter_servers: int) -> None:
@@ -56,11 +56,9 @@ def replicated_spec(
     with compat.scaling_mean_losses(strategy):
         losses, train_ops = strategy.extended.call_for_each_replica(replica)
     first, is_mean = specs[0], compat.optimizer_scaled_the_loss()
-    if not is_mean and replicas > 1 and _adds_a_mean(first.loss):
-        scales = tf.compat.v1.get_collection(_SCALES)
-        for scale in scales:
-            compat.rewire(scale.op, 0, tf.constant(1 / replicas))
-        if not (is_mean := bool(scales)):
+    if not is_mean and replicas > 1 and mean_losses.adds_a_mean(first.loss):
+        is_mean = mean_losses.average_gradients(replicas)
+        if not is_mean:
             tf.get_logger().warning(
                 "The loss holds each replica's mean, and its gradients are added up. Use a head, "
                 "or tf.nn.compute_average_loss."
@@ -68,21 +66,6 @@ def replicated_spec(
     loss = strategy.reduce("mean" if is_mean else "sum", losses, axis=None)
     train_op = tf.group(strategy.experimental_local_results(train_ops))
     return first._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
-
-
-def scalable(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """A replica's gradients times a factor that is set once the spec shows what the loss is."""
-    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
-        return pairs
-    tf.compat.v1.add_to_collection(_SCALES, scale := tf.identity(1.0))
-    return [(tf.scalar_mul(tf.cast(scale, g.dtype), g), variable) for g, variable in pairs]
-
-
-def _adds_a_mean(loss: tf.Tensor) -> bool:
-    """A product is not looked into: its factor may be the program's own scaling."""
-    if loss.op.type in ("Add", "AddV2", "AddN", "Sub", "Neg", "Identity", "Cast"):
-        return any(map(_adds_a_mean, loss.op.inputs))
-    return bool(loss.op.type == "Mean")
 
 
 def _next_batches(iterator: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.compat import graph_internals
 
 # Rewritten by the TPU bridge or registered only for TPUs, so there is no kernel to look up.
 _PLUMBING = {
@@ -89,7 +90,7 @@ def _with_bodies(
         if "_xla_outside_compilation" in op.node_def.attr:
             continue
         yield op, callers
-        for body in compat.called_graphs(op):
+        for body in graph_internals.called_graphs(op):
             arguments = {tensor.op for tensor in body.inputs}
             inner = [inner for inner in body.get_operations() if inner not in arguments]
             yield from _with_bodies(inner, (*callers, op))

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
-from estimator_heads.compat import keras_compat
+from estimator_heads.compat import keras_compat, keras_optimizers, keras_trainer
 from estimator_heads.heads.core.base import Head, Predictions
 from estimator_heads.heads.core.foreign import adopted
 from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
@@ -20,7 +20,7 @@ _LOSS_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 @tf.keras.utils.register_keras_serializable("estimator_heads")
-class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
+class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignore[misc]
     """A Keras model whose loss, metrics, predictions and serving signatures are a head's.
 
     Calling it gives the logits. `predict` gives the head's predictions.
@@ -127,7 +127,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
     def metrics(self) -> list[Any]:
         return [
             *super().metrics,
-            *keras_compat.monitor_hints(reports.directions(self.step.tally.keys)),
+            *keras_trainer.monitor_hints(reports.directions(self.step.tally.keys)),
         ]
 
     @property
@@ -146,7 +146,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
 
     def evaluate(self, *args: Any, return_dict: bool = False, **options: Any) -> Any:
         logs = super().evaluate(*args, return_dict=True, **options)
-        return logs if keras_compat.is_validation(options) else self._report(logs, return_dict)
+        return logs if keras_trainer.is_validation(options) else self._report(logs, return_dict)
 
     def train_on_batch(
         self,
@@ -175,11 +175,11 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         return self._report(super().test_on_batch(*batch, return_dict=True, **options), return_dict)
 
     def predict(self, *args: Any, **options: Any) -> Predictions:
-        with keras_compat.without_jit(self):  # The step compiles the body alone.
+        with keras_trainer.without_jit(self):  # The step compiles the body alone.
             return reports.as_keyed_by_head(super().predict(*args, **options))
 
     def predict_on_batch(self, x: Any) -> Predictions:
-        with keras_compat.without_jit(self):
+        with keras_trainer.without_jit(self):
             return reports.as_keyed_by_head(super().predict_on_batch(*self._split(x)))
 
     def _report(self, logs: Mapping[str, Any], return_dict: bool) -> Any:
@@ -258,7 +258,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         if not (config := super().get_compile_config()):
             return None
         variables = enumerate(self.trainable_variables)
-        spared = [i for i, v in variables if keras_compat.is_spared_decay(self.optimizer, v)]
+        spared = [i for i, v in variables if keras_optimizers.is_spared_decay(self.optimizer, v)]
         return {**config, "without_weight_decay": spared}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

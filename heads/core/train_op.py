@@ -1,22 +1,21 @@
 """The train op of a head."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, optimizers
-from estimator_heads.compat import keras_layers
+from estimator_heads import compat, graphs, keras_graph, optimizers
+from estimator_heads.compat import keras_compat
 from estimator_heads.distribute import replicas
-from estimator_heads.keras_graph import layer_updates, without_set_aside
-from estimator_heads.type_aliases import Fetch, Optimizers, Variable
+from estimator_heads.type_aliases import Fetch, Optimizer, Optimizers, Variable
 
 
 class Training(NamedTuple):
     """The arguments of `create_estimator_spec` that say how to train."""
 
-    optimizer: "Optimizers | None"
+    optimizer: Optimizers | None
     trainable_variables: Sequence[Variable] | None
     train_op_fn: Callable[[tf.Tensor], Fetch] | None
     update_ops: Sequence[Fetch] | None
@@ -26,9 +25,8 @@ def train_op(
     owner: str, loss: tf.Tensor, training: Training, reported: Sequence[tf.Tensor]
 ) -> Fetch:
     """One training step, which also computes the `reported` losses and the layers' updates."""
-    optimizer, variables, train_op_fn, update_ops = training
-    if (optimizer is None) == (train_op_fn is None):
-        got = "neither" if optimizer is None else "both"
+    if (training.optimizer is None) == (training.train_op_fn is None):
+        got = "neither" if training.optimizer is None else "both"
         raise ValueError(f"{owner}: training needs one of optimizer and train_op_fn, got {got}.")
     if tf.executing_eagerly():
         raise RuntimeError(
@@ -37,62 +35,71 @@ def train_op(
     copy = replicas.current()
     if not copy.leads:
         return tf.no_op()
-    ops = tf.compat.v1.get_default_graph().get_operations()
-    updates = [*layer_updates(ops, loss), *without_set_aside(update_ops)]
     with copy.training():
-        if train_op_fn is None:
-            step = _minimize(owner, loss, optimizer, variables, copy)
+        if training.train_op_fn is None:
+            step = _minimize(owner, loss, training, copy)
         else:
-            with graphs.new_ops() as built:
-                step = train_op_fn(loss)
-            if step is None:
-                raise ValueError(f"{owner}: train_op_fn must return an op, got None.")
-            if isinstance(copy, replicas.TpuShards):
-                _check_shards_are_averaged(owner, built, copy.count)
-        return tf.group(step, *updates, *reported)
+            step = _call_train_op_fn(owner, loss, training.train_op_fn, copy)
+        keras_graph.warn_of_dropped_penalties(owner)
+        return keras_graph.with_updates(step, loss, [training.update_ops, reported])
 
 
 def _minimize(
-    owner: str,
-    loss: tf.Tensor,
-    optimizer: Any,
-    variables: Sequence[Any] | None,
-    copy: replicas.Replicas,
+    owner: str, loss: tf.Tensor, training: Training, copy: replicas.Replicas
 ) -> tf.Operation:
-    optimizer = _without_cross_shard(owner, optimizers.instance(optimizer))
-    driver = optimizers.driver_for(owner, optimizer)
-    if variables is None:
-        variables = keras_layers.trainable_variables()
-    pairs = driver.gradients(loss, tf.nest.flatten(variables)) if variables else []
+    adapter = keras_graph.adapter_for(owner, _without_cross_shard(owner, training.optimizer))
+    candidates = keras_graph.trainable_variables(training.trainable_variables)
+    pairs = adapter.gradients(loss, candidates, optimizers.Backpropagation()) if candidates else []
     pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
     if not pairs:
-        names = [variable.name for variable in tf.nest.flatten(variables)]
+        names = [keras_compat.variable_name(variable) for variable in candidates]
         raise ValueError(f"{owner}: the loss depends on none of the trainable_variables {names}.")
     gradients, variables = zip(*pairs, strict=True)
     synced = list(zip(copy.sync(gradients), variables, strict=True))
     step = tf.compat.v1.train.get_or_create_global_step()
-    # The loss that is reported is that from before the update, and its input checks come first.
-    with tf.control_dependencies([loss]), graphs.new_ops() as built:
-        update = driver.apply(synced, step)
+    # The update waits for the loss, so that the loss is that of the old weights, and so that a
+    # batch which fails the head's checks changes nothing.
+    with graphs.new_ops() as built:
+        update = keras_graph.optimizer_step(adapter, synced, step, loss)
     if any(op.type == "CrossReplicaSum" for op in built):
         raise ValueError(
             f"{owner}: optimizer must not hide a CrossShardOptimizer inside another wrapper, got "
-            f"{optimizer!r}. Leave it out: the head syncs the gradients."
+            f"{training.optimizer!r}. Leave it out: the head syncs the gradients."
         )
     return update
 
 
-def _without_cross_shard(owner: str, optimizer: Any) -> Any:
+def _without_cross_shard(owner: str, optimizer: Optimizers) -> Optimizers:
     """The head syncs gradients itself, in the one way that is right under every reduction."""
-    if not isinstance(optimizer, tf.compat.v1.tpu.CrossShardOptimizer):
-        return optimizer
-    inner, groups = compat.cross_shard_parts(optimizer)
+    if isinstance(optimizer, Mapping):
+        distinct = {id(each): each for each in optimizer.values()}
+        plain = {key: _without_cross_shard(owner, each) for key, each in distinct.items()}
+        return {pattern: plain[id(each)] for pattern, each in optimizer.items()}
+    made: Optimizer = optimizers.instance(owner, optimizer)
+    if not isinstance(made, tf.compat.v1.tpu.CrossShardOptimizer):
+        return made
+    inner, groups = compat.cross_shard_parts(made)
     if groups is not None:
         raise ValueError(
             f"{owner}: the loss covers all shards, so the optimizer's group_assignment must be "
             f"None, got {groups}."
         )
     return _without_cross_shard(owner, inner)
+
+
+def _call_train_op_fn(
+    owner: str,
+    loss: tf.Tensor,
+    train_op_fn: Callable[[tf.Tensor], Fetch],
+    copy: replicas.Replicas,
+) -> Fetch:
+    with keras_graph.taking_a_step(), graphs.new_ops() as built:
+        step = train_op_fn(loss)
+    if step is None:
+        raise ValueError(f"{owner}: train_op_fn must return an op, got None.")
+    if isinstance(copy, replicas.TpuShards):
+        _check_shards_are_averaged(owner, built, copy.count)
+    return step
 
 
 def _check_shards_are_averaged(owner: str, built: Sequence[tf.Operation], count: int) -> None:

@@ -1,13 +1,20 @@
 """Keras layers, optimizers and metrics in a `model_fn` that uses no head."""
 
+import subprocess
+import sys
+import warnings
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from tests.graphs import assert_close
+from tests.keras_graph import harness
+from tests.keras_graph.harness import case_a, ones, predicted, unit
 from tests.runner import programs
 from tests.runner.programs import X, Y, line_input, v1
-from tests.stacks import KERAS_3
+from tests.stacks import KERAS_3, child_environment
 
 pytestmark = pytest.mark.tf_keras
 
@@ -168,13 +175,122 @@ def test_a_step_that_a_hook_runs_is_not_run_again(tmp_path):
     assert estimator.get_variable_value("w") == pytest.approx(0.2)
 
 
-@pytest.mark.keras_3
-def test_a_metric_that_would_lose_an_update_is_refused(tmp_path):
-    def model_fn(features, labels, mode):
-        metric = tf.keras.metrics.Mean()
-        for values in (labels, features["x"]):
-            metric.update_state(values)
-        return eh.EstimatorSpec(mode, loss=tf.constant(0.0), eval_metric_ops={"mean": metric})
+def two_steps(train_op):
+    """`w` has a v1 step and `b` a Keras step, each of which would take it from 1 to 0.8."""
 
-    with pytest.raises(ValueError, match="Call it once"), pytest.warns(match="UNTRAINED"):
-        eh.Estimator(model_fn, tmp_path).evaluate(line_input(1))
+    def model_fn(features, labels, mode):
+        w, b = (v1.get_variable(name, initializer=1.0) for name in "wb")
+        step = v1.train.get_global_step()
+        v1_step = v1.train.GradientDescentOptimizer(0.1).minimize(w**2, step, [w])
+        tf.keras.optimizers.SGD(0.1).apply_gradients([(2 * b, b)])
+        return eh.EstimatorSpec(mode, loss=w + b, train_op=train_op(v1_step, step))
+
+    return model_fn
+
+
+@pytest.mark.parametrize("runner", harness.ESTIMATORS)
+def test_a_step_that_is_left_out_beside_another_stays_out(runner, tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        estimator = runner(two_steps(lambda v1_step, _: v1_step), tmp_path).train(ones, steps=1)
+    state = harness.state_of(estimator)
+    assert_close([state["w"], state["b"], state["global_step"]], [0.8, 1, 1])
+
+
+@pytest.mark.parametrize("runner", harness.ESTIMATORS)
+def test_a_train_op_with_no_step_gets_the_left_out_ones_and_a_warning(runner, tmp_path):
+    with pytest.warns(match="includes no optimizer's step"):
+        estimator = runner(two_steps(lambda _, step: step.assign_add(1)), tmp_path)
+        state = harness.state_of(estimator.train(ones, steps=1))
+    assert_close([state["w"], state["b"], state["global_step"]], [1, 0.8, 1])
+
+
+@pytest.mark.parametrize("runner", harness.RUNNERS)
+def test_the_graphs_seed_seeds_initializers_and_dropout(runner, tmp_path):
+    def body(x):
+        hidden = tf.keras.layers.Dropout(0.5)(tf.keras.layers.Dense(16)(x), training=True)
+        return tf.keras.layers.Dense(1)(hidden)
+
+    def kernel(folder, seed):
+        estimator = runner(case_a(lambda: body), tmp_path / folder, tf_random_seed=seed)
+        return estimator.train(ones, steps=3).get_variable_value("dense_1/kernel").tolist()
+
+    assert kernel("a", 1) == kernel("b", 1) != kernel("c", 2)
+    assert kernel("d", None) != kernel("e", None)
+
+
+def regularized(passed):
+    def model_fn(features, labels, mode):
+        layer = unit(kernel_regularizer=tf.keras.regularizers.L2(1.0), name="decayed")
+        logits = layer(features["x"])
+        sgd, penalties = tf.keras.optimizers.SGD(0.1), layer.losses if passed else None
+        return eh.RegressionHead().create_estimator_spec(
+            features, mode, logits, labels, sgd, regularization_losses=penalties
+        )
+
+    return model_fn
+
+
+@pytest.mark.parametrize("runner", harness.RUNNERS)
+def test_a_penalty_that_the_head_is_not_given_gets_a_warning(runner, tmp_path):
+    with pytest.warns(match=r"\['decayed'\].*regularization_losses=model.losses"):
+        estimator = runner(regularized(False), tmp_path / "dropped").train(ones, steps=1)
+    assert predicted(estimator) == pytest.approx(0.8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        estimator = runner(regularized(True), tmp_path / "passed").train(ones, steps=1)
+    assert predicted(estimator) == pytest.approx(0.6)
+
+
+def test_a_train_op_that_trains_a_frozen_layer_gets_a_warning(tmp_path):
+    def model_fn(features, labels, mode):
+        loss = tf.reduce_mean((layer := unit())(features["x"]) ** 2)
+        layer.trainable = False
+        step = v1.train.GradientDescentOptimizer(0.1).minimize(loss, v1.train.get_global_step())
+        return eh.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    with pytest.warns(match="dense/kernel.*frozen"):
+        harness.NATIVE(model_fn, tmp_path).train(ones, steps=1)
+
+
+FREEZES_A_SECOND_KERAS = """
+import sys
+import tensorflow as tf
+import estimator_heads as eh
+
+def model_fn(features, labels, mode):
+    import tf_keras
+    frozen = tf_keras.layers.Dense(1, use_bias=False, name="frozen")
+    logits = tf.keras.layers.Dense(1)(frozen(features))
+    frozen.trainable = False
+    frozen.set_weights([frozen.get_weights()[0] * 0 + 3])
+    sgd = tf.keras.optimizers.SGD(0.1)
+    return eh.RegressionHead().create_estimator_spec({}, mode, logits, labels, sgd)
+
+batch = lambda: tf.data.Dataset.from_tensors(([[1.0]], [[7.0]]))
+print(eh.Estimator(model_fn, sys.argv[1]).train(batch).get_variable_value("frozen/kernel"))
+"""
+
+
+@pytest.mark.keras_3
+def test_a_keras_that_is_imported_later_is_served_too(tmp_path):
+    command = [sys.executable, "-c", FREEZES_A_SECOND_KERAS, tmp_path]
+    assert subprocess.check_output(command, env=child_environment(), text=True) == "[[3.]]\n"
+
+
+def built_layer():
+    (layer := unit())(tf.ones([1, 1]))
+    return layer
+
+
+def outside_metric():
+    metric = tf.keras.metrics.Mean()
+    return lambda x: unit()(x) + metric(x)
+
+
+@pytest.mark.parametrize("runner", harness.ESTIMATORS)
+@pytest.mark.parametrize("make", [built_layer, unit, outside_metric])
+def test_what_is_made_outside_the_model_fn_gets_advice(runner, make, tmp_path):
+    outside = make()
+    with pytest.raises(ValueError, match="make it inside the model_fn"):
+        runner(case_a(lambda: outside), tmp_path).train(ones, steps=1).train(ones, steps=1)

@@ -1,0 +1,136 @@
+"""Each private name of TensorFlow's graphs and savers that the library needs."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Collection, Iterator
+
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_ops, control_flow_util, summary_ops_v2
+
+from estimator_heads.compat.patching import replaced
+
+_comparing = threading.RLock()
+
+
+def orders_its_ops(graph: tf.Graph) -> bool:
+    """Whether a graph runs every write, in program order, as a `tf.function` does."""
+    return bool(graph._add_control_dependencies)
+
+
+def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:
+    """The bodies of the functions that an op calls. Only their names are public."""
+    for value in op.node_def.attr.values():
+        for name in filter(None, (function.name for function in (value.func, *value.list.func))):
+            graph = op.graph
+            while graph._get_function(name) is None:
+                graph = graph.outer_graph
+            yield graph._get_function(name).graph
+
+
+def read_only_inputs(op: tf.Operation) -> Collection[int]:
+    """The positions of the variables that a loop, branch or function only reads."""
+    return set(op.node_def.attr["_read_only_resource_inputs"].list.i)
+
+
+def rewire(op: tf.Operation, index: int, source: tf.Tensor) -> None:
+    """Changes an input of an op that no session has run yet."""
+    op._update_input(index, source)
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Makes an op that no session has run yet wait for another."""
+    if earlier not in op.control_inputs:
+        op._add_control_input(earlier)
+
+
+def when_traced(body: tf.Graph, finish: Callable[[], None]) -> None:
+    """Calls `finish` when the loop body or branch that is being traced has its outputs."""
+    body._add_scope_exit_callback(finish)
+
+
+def is_in_v1_control_flow() -> bool:
+    """Whether ops are now built in a v1 loop or branch, which has no graph of its own."""
+    return tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
+
+
+def seen_from(op: tf.Operation, viewer: tf.Operation | None) -> tf.Operation | None:
+    """An op that the `viewer`, or the next op to be built, can wait for in place of `op`.
+
+    That is `op` itself, unless it is in a v1 branch: waiting for a branch that is not taken would
+    silence the viewer too. Gives `None` across the border of a v1 loop, where there is no such op.
+    """
+    graph = op.graph
+    here = graph._get_control_flow_context()
+    target = here if viewer is None else viewer._get_control_flow_context()
+    loop_of = control_flow_util.GetContainingWhileContext
+    if loop_of(op._get_control_flow_context()) is not loop_of(target):
+        return None
+    while not control_flow_util.IsContainingContext(target, op._get_control_flow_context()):
+        branch = op._get_control_flow_context()
+        if not branch.IsCondContext():
+            break
+        graph._set_control_flow_context(branch)
+        with tf.control_dependencies([op]):
+            taken = tf.identity(branch.pivot)
+        graph._set_control_flow_context(branch.outer_context)
+        not_taken = branch.pivot.op.inputs[0].op.outputs[1 - branch.branch]
+        op = control_flow_ops.merge([taken, not_taken])[0].op
+        graph._set_control_flow_context(here)
+    return op
+
+
+@contextlib.contextmanager
+def comparing_with_numbers() -> Iterator[None]:
+    """Makes `tensor == 0` compare values, as Keras's optimizers assume, in a v1 graph too.
+
+    This changes a class for the whole process, so one thread at a time may do it.
+    """
+    with _comparing:
+        original = tf.Tensor.__eq__
+
+        def equals(tensor: tf.Tensor, other: object) -> tf.Tensor | bool:
+            return tf.equal(tensor, other) if type(other) is int else original(tensor, other)
+
+        with replaced(tf.Tensor, "__eq__", equals):
+            yield
+
+
+def set_constraint(variable: tf.Variable, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    """Gives a variable the constraint that optimizers apply. Only its constructor takes one."""
+    variable._constraint = constraint
+
+
+def saver_without(
+    saver: tf.compat.v1.train.Saver, graph: tf.Graph, variables: Collection[tf.Variable]
+) -> tf.compat.v1.train.Saver:
+    """A saver of all that `saver` restores except these variables, even in a finalized graph."""
+    left_out, saved = set(map(id, variables)), saver._var_list
+    kept: object = [entry for entry in saved if id(entry) not in left_out]
+    if isinstance(saved, dict):
+        kept = {name: entry for name, entry in saved.items() if id(entry) not in left_out}
+    was_finalized = graph.finalized
+    graph._unsafe_unfinalize()
+    with graph.as_default():
+        smaller = tf.compat.v1.train.Saver(kept, sharded=True)
+    if was_finalized:
+        graph.finalize()
+    return smaller
+
+
+def has_summary_writer() -> bool:
+    """Whether the program has made a `tf.summary` writer the default."""
+    return summary_ops_v2._summary_state.writer is not None
+
+
+def summary_condition() -> bool | tf.Tensor:
+    """What the innermost `tf.summary.record_if` says, or true outside any."""
+    condition = summary_ops_v2._summary_state.is_recording
+    return True if condition is None else condition() if callable(condition) else condition
+
+
+@contextlib.contextmanager
+def beside(op: tf.Operation) -> Iterator[None]:
+    """Builds ops in the v1 loop or branch of `op`, free of the current control dependencies."""
+    with tf.control_dependencies(None):
+        op.graph._set_control_flow_context(op._get_control_flow_context())
+        yield

@@ -1,0 +1,93 @@
+"""The private names of Keras's optimizers that the library needs."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+import tensorflow as tf
+
+from estimator_heads.compat.keras_compat import is_keras_3, tf_variable
+from estimator_heads.compat.patching import replaced
+from estimator_heads.type_aliases import Optimizer, Variable
+
+
+def inner(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a `LossScaleOptimizer`, and any other as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def iteration_counter(optimizer: Optimizer) -> tf.Variable | None:
+    """The variable that counts an optimizer's steps. A legacy one's property would create it."""
+    return tf_variable(inner(optimizer)._iterations)
+
+
+def set_iteration_counter(optimizer: Optimizer, counter: tf.Variable) -> None:
+    """Has an optimizer count with this variable. Keras 3 has no setter."""
+    if is_keras_3(optimizer):
+        counter = type(inner(optimizer)._iterations)(counter, trainable=False, name="iteration")
+    vars(inner(optimizer))["_iterations"] = counter
+
+
+def hyperparameters(optimizer: Optimizer) -> dict[str, object]:
+    """The settings that an optimizer may hold in variables, unevaluated."""
+    optimizer = inner(optimizer)
+    held = getattr(optimizer, "_hyper", None) or {"learning_rate": optimizer._learning_rate}
+    return {name: tf_variable(value) for name, value in held.items()}
+
+
+def last_scheduled_rate(optimizer: Optimizer) -> tf.Variable | None:
+    """Where a Keras 2 optimizer notes what its schedule last gave."""
+    return getattr(inner(optimizer), "_current_learning_rate", None)
+
+
+def moving_averages(optimizer: Optimizer) -> list[Variable | None]:
+    """What `use_ema` keeps for each variable that the optimizer was built on, in their order."""
+    return list(getattr(inner(optimizer), "_model_variables_moving_average", ()))
+
+
+def built_variables(optimizer: Optimizer) -> list[Variable]:
+    """The variables that a Keras 3 optimizer was built on."""
+    return list(optimizer._trainable_variables)
+
+
+def unbuilt_copy(optimizer: Optimizer, settings: Mapping[str, object]) -> Optimizer:
+    """An optimizer like this one, with `settings` in place of its `hyperparameters`.
+
+    The public round trip through `get_config` fails on variables of a graph and on schedules
+    without a config, and forgets gradient transformers and what is excluded from weight decay.
+    """
+    if inner(optimizer) is not optimizer:
+        names = ("dynamic", "initial_scale", "dynamic_growth_steps")
+        scaling = {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
+        return type(optimizer)(unbuilt_copy(inner(optimizer), settings), **scaling)
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer), _learning_rate=0.0, _hyper=dict.fromkeys(settings, 0.0))
+    with unnumbered(stand_in):
+        config = stand_in.get_config()
+    copy = type(optimizer)(**config | {key: settings[key] for key in settings.keys() & config})
+    for name, value in vars(optimizer).items():
+        if name.startswith(("_exclude_from_weight_decay", "gradient_transformers")):
+            setattr(copy, name, value)
+    return copy
+
+
+@contextlib.contextmanager
+def unnumbered(optimizer: Optimizer) -> Iterator[None]:
+    """Keras 3 numbers optimizers as they are made, which must not reach a checkpoint's names."""
+    with contextlib.ExitStack() as stack:
+        for each in filter(is_keras_3, {optimizer, inner(optimizer)}):
+            stack.enter_context(replaced(each, "name", re.sub(r"_\d+$", "", each.name)))
+        yield
+
+
+def without_gradient_sum(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    """Stops a Keras 3 optimizer summing over replicas, which it does only after clipping."""
+    return replaced(inner(optimizer), "_all_reduce_sum_gradients", list)
+
+
+def is_spared_decay(optimizer: Optimizer, variable: Variable) -> bool:
+    """Whether `exclude_from_weight_decay` covers a variable. No config or getter says."""
+    optimizer = inner(optimizer)
+    if hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return bool(optimizer._is_excluded_from_weight_decay(variable))
+    return hasattr(optimizer, "_use_weight_decay") and not optimizer._use_weight_decay(variable)

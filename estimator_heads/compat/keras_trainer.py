@@ -1,0 +1,55 @@
+"""The private names of Keras's `fit` and `evaluate` that `HeadModel` needs."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import tensorflow as tf
+
+from estimator_heads.compat.keras_compat import KERAS_3
+from estimator_heads.compat.patching import replaced
+from estimator_heads.type_aliases import KerasMetric
+
+Logs = dict[str, object]
+
+
+class KerasTrainerHooks:
+    """Leads private steps of `fit` and `evaluate` to these two methods of a subclass."""
+
+    build_for: Callable[..., None]
+    get_metrics_result: Callable[..., Mapping[str, float]]
+
+    def _maybe_symbolic_build(
+        self, iterator: Iterable[Sequence[tf.data.Iterator]] = (), data_batch: object = None
+    ) -> None:
+        # Keras 3's own averages the replicas' batches, which fails if they are uneven or strings.
+        self.build_for(lambda: data_batch or next(next(iter(iterator))[-1]))
+
+    def _get_metrics_result_or_logs(self, logs: Logs) -> Logs:
+        # Keras's own ignores the results unless the last step returned every one of them.
+        return {**logs, **self.get_metrics_result()}
+
+    def _validate_and_get_metrics_result(self, logs: Logs) -> Logs:
+        return self._get_metrics_result_or_logs(logs)  # This is the same step in Keras 2.
+
+
+def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
+    """Whether it is `fit` that calls `evaluate` with these keyword arguments."""
+    return "_use_cached_eval_dataset" in evaluate_arguments
+
+
+def monitor_hints(higher_is_better: Mapping[str, bool]) -> list[KerasMetric]:
+    """Metrics that tell Keras 3's callbacks which way to monitor. They ask no other kind."""
+    if not KERAS_3:
+        return []
+    from keras.src.trainers.compile_utils import MetricsList
+
+    hints = [tf.keras.metrics.Metric(name=key) for key in higher_is_better]
+    for hint, higher in zip(hints, higher_is_better.values(), strict=True):
+        hint._direction = "up" if higher else "down"
+    return [MetricsList(hints)]
+
+
+def without_jit(model: "tf.keras.Model") -> contextlib.AbstractContextManager[None]:
+    """Hides a model's `jit_compile`, whose setter makes Keras 2 forget its traced steps."""
+    hidden = replaced(model, "_jit_compile", False)
+    return hidden if model.jit_compile else contextlib.nullcontext()

@@ -1,0 +1,66 @@
+"""The two ways in which the library changes another's objects: for a block, or for good."""
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Function = Callable[..., Any]
+
+PATCHES: list[tuple[object, str]] = []
+"""The owner and name of every attribute that `patch` has changed."""
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an attribute another value for the length of a block."""
+    had_its_own, original = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if had_its_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+def around(original: Function, wrapper: Function) -> Function:
+    """A function that looks like `original`, and calls `wrapper(original, ...)`."""
+
+    @functools.wraps(original)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def patch(owner: object, name: str, wrapper: Function) -> None:
+    """Puts `wrapper` around a module's function, or a class's method or property, for good."""
+    found = inspect.getattr_static(owner, name, None)
+    if isinstance(found, property):
+        set_for_good(owner, name, found.getter(around(found.__get__, wrapper)))
+    elif name == "__new__":
+        set_for_good(owner, name, staticmethod(around(getattr(owner, name), wrapper)))
+    else:
+        set_for_good(owner, name, around(getattr(owner, name), wrapper))
+
+
+def patch_object(owner: object, name: str, wrapper: Function) -> None:
+    """Puts `wrapper` around one object's method, whichever subclass defines it."""
+    if name in vars(owner):
+        vars(owner)[name] = around(vars(owner)[name], wrapper)
+        return
+
+    def bind(method: Function, this: object, /, *args: object, **kwargs: object) -> object:
+        return wrapper(types.MethodType(method, this), *args, **kwargs)
+
+    # Unlike a closure, a bound method follows its object through `copy.deepcopy`.
+    vars(owner)[name] = types.MethodType(around(getattr(type(owner), name), bind), owner)
+
+
+def set_for_good(owner: object, name: str, value: object) -> None:
+    setattr(owner, name, value)
+    PATCHES.append((owner, name))

@@ -1,0 +1,46 @@
+"""Makes Keras do in a v1 graph what it does eagerly.
+
+Eager Keras assigns to a variable and moves on. In a v1 graph such a write is an op that nobody
+runs. So importing this package wraps a few methods of every Keras that is loaded, now or later, to
+keep a `Record` of what Keras did in each graph. That record later answers three questions:
+
+- Which writes belong to a step, and in what order? See `writes` and `ordering`.
+- Which were made once, before the first step? See `start_values`.
+- Which variables may be trained? See `layers`.
+
+An Estimator builds its model inside `building_a_model`, and passes the spec to `completed`:
+
+    with keras_graph.building_a_model(mode):
+        spec = keras_graph.completed(model_fn(features, labels, mode))
+
+The wrappers keep no state but the record, and do nothing in eager mode.
+"""
+
+from estimator_heads.keras_graph import patches
+from estimator_heads.keras_graph.completion import building_a_model, completed, with_updates
+from estimator_heads.keras_graph.layers import (
+    layer_state,
+    trainable_variables,
+    warn_of_dropped_penalties,
+)
+from estimator_heads.keras_graph.metrics import evaluation_pairs
+from estimator_heads.keras_graph.optimizer_steps import adapter_for, optimizer_step, taking_a_step
+from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
+from estimator_heads.keras_graph.record import following_the_lead
+
+__all__ = [
+    "adapter_for",
+    "building_a_model",
+    "completed",
+    "evaluation_pairs",
+    "following_the_lead",
+    "layer_state",
+    "optimizer_step",
+    "taking_a_step",
+    "trainable_variables",
+    "warn_of_dropped_penalties",
+    "with_updates",
+]
+
+patches.install()
+serve_the_real_estimator()

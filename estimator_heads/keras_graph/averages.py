@@ -1,0 +1,46 @@
+"""Evaluates, predicts and exports with the moving averages that `use_ema` keeps.
+
+Keras's `fit` ends by copying them into the weights. A run that may resume cannot do that, so its
+checkpoints hold both, and an index of which average belongs to which weight. The index is JSON,
+`{weight: [average, step counter]}` by checkpoint name, stored as an int32 vector of its bytes.
+"""
+
+import json
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.keras_graph.record import Record
+from estimator_heads.optimizers.adapter import MovingAverage
+
+INDEX = "moving_average_index"
+
+
+def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> None:
+    if not averages:
+        return
+    name = graphs.checkpoint_name
+    index = {name(each.variable): [name(each.average), name(each.counter)] for each in averages}
+    with tf.init_scope(), tf.compat.v1.name_scope(""), tf.compat.v1.name_scope(None):
+        stored = tf.Variable(list(json.dumps(index).encode()), trainable=False, name=INDEX)
+        graphs.make_local(stored, saved=True)
+    record.unrestored_variables.append(stored)
+
+
+def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
+    """Replaces each weight that was just restored with its average, if the checkpoint has one."""
+    reader = tf.train.load_checkpoint(checkpoint)
+    index = {}
+    for key in reader.get_variable_to_shape_map():
+        if key.startswith(INDEX):  # Each optimizer has its own.
+            index |= json.loads(bytes(reader.get_tensor(key).tolist()))
+    feed, initializers = {}, []
+    for variable in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
+        average, counter = index.get(graphs.checkpoint_name(variable), (None, None))
+        if average is not None and reader.get_tensor(counter) > 0:
+            for part in graphs.parts(variable):
+                initializers.append(part.initializer)
+                feed[part.initializer.inputs[1]] = reader.get_tensor(average)
+    if initializers:
+        session.run(initializers, feed)

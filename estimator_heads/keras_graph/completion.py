@@ -1,0 +1,176 @@
+"""Adds to a train op, or to a whole spec, what Keras has left dangling in the graph."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import tensorflow as tf
+
+from estimator_heads import graphs, validation
+from estimator_heads.compat import keras_compat
+from estimator_heads.hooks import RunWithEachStep
+from estimator_heads.keras_graph import layers, metrics, optimizer_steps, ordering, writes
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph.record import Activity, Record
+from estimator_heads.metrics.running import RunningMetric
+from estimator_heads.type_aliases import Fetch, Hook
+
+_KEYS = tf.compat.v1.GraphKeys
+_Spec = TypeVar("_Spec", bound="Spec")
+
+# What TensorFlow and Keras 2 say when a graph uses a variable or layer from outside it.
+_FROM_OUTSIDE = (
+    "Attempting to capture an EagerTensor",
+    "must be from the same graph",
+    "Your Layer or Model is in an invalid state",
+)
+
+is_building: contextvars.ContextVar[bool] = contextvars.ContextVar("is_building", default=False)
+"""Whether this thread is inside `building_a_model`."""
+
+
+class Spec(Protocol):
+    """An `EstimatorSpec`, ours or `tf.estimator`'s."""
+
+    loss: tf.Tensor | None
+    predictions: object
+    train_op: Fetch | None
+    eval_metric_ops: Mapping[str, object]
+    training_hooks: Sequence[Hook]
+    evaluation_hooks: Sequence[Hook]
+    prediction_hooks: Sequence[Hook]
+
+    def _replace(self: _Spec, **changes: object) -> _Spec: ...
+
+
+@contextlib.contextmanager
+def building_a_model(mode: str) -> Iterator[None]:
+    """The context in which an Estimator calls its `input_fn` and `model_fn`."""
+    _record().mode, token = mode, is_building.set(True)
+    try:
+        with keras_compat.fresh_keras_3_state():
+            yield
+    except (RuntimeError, ValueError) as error:
+        if not any(phrase in str(error) for phrase in _FROM_OUTSIDE):
+            raise
+        raise ValueError(
+            "A layer, metric, variable or tensor that was made outside the model_fn is used in it. "
+            "Each call of the model_fn builds a new graph, so make it inside the model_fn, and "
+            f"give it any trained weights there with set_weights or load_weights.\n\n{error}"
+        ) from error
+    finally:
+        is_building.reset(token)
+
+
+def with_updates(train_op: Fetch, loss: tf.Tensor, update_ops: object) -> Fetch:
+    """A head's train op, with its `update_ops`, those in `UPDATE_OPS` and the layers' writes."""
+    record = records.current() or Record(tf.compat.v1.get_default_graph())
+    outputs = graphs.ops_of([train_op, loss, update_ops])
+    # Whether anyone reads a metric is known only once the `model_fn` has returned.
+    step = writes.Step(record, outputs, is_wanted=lambda metric: False, with_update_ops=True)
+    given = [
+        update
+        for update in tf.nest.flatten(update_ops)
+        if update is not None and not any(map(step.tower_of, graphs.ops_of(update)))
+    ]
+    done = ordering.put_in_order(record, step)
+    dangling = [op for write, op in done.items() if write not in step.needed]
+    return graphs.after(train_op, [*given, *step.update_ops, *dangling])
+
+
+def completed(spec: _Spec) -> _Spec:
+    """The spec, whose every step now makes the writes that an eager step would, in their order."""
+    record = _record()
+    seeds = map(keras_compat.tf_variable, record.seed_states)
+    record.optional_variables += [seed for seed in seeds if seed is not None]
+    training = record.mode == "train"
+    is_wanted = _wanted_metrics(record, spec)
+    _collect_metric_variables(record, training)
+    results = _results_read_in_the_step(record, spec)
+    head_updates = [m.updates for m, _ in record.results if isinstance(m, RunningMetric)]
+    outputs = [spec.loss, spec.predictions, results, record.summaries]
+    outputs += [spec.train_op, tf.compat.v1.get_collection(_KEYS.SUMMARIES)] if training else []
+    step = writes.Step(record, graphs.ops_of(outputs), is_wanted)
+    step.include_metric_updates(head_updates)
+    if not training:
+        fetches = [*ordering.put_in_order(record, step).values(), *record.summaries]
+        field = "evaluation_hooks" if record.mode == "eval" else "prediction_hooks"
+        return _with_hook(spec, field, fetches)
+    train_op = _complete_train_op(record, step, spec.train_op)
+    spec = spec if train_op is spec.train_op else spec._replace(train_op=train_op)
+    return _with_hook(spec, "training_hooks", record.summaries)
+
+
+def _record() -> Record:
+    if (record := records.current()) is None:
+        raise RuntimeError("A model_fn needs a v1 graph, and was called in eager mode.")
+    return record
+
+
+def _with_hook(spec: _Spec, field: str, fetches: Sequence[Fetch]) -> _Spec:
+    if not fetches:
+        return spec
+    return spec._replace(**{field: [*getattr(spec, field), RunWithEachStep(fetches)]})
+
+
+def _complete_train_op(record: Record, step: writes.Step, train_op: Fetch) -> Fetch:
+    _warn_of_frozen_variables(record, step)
+    # A step that the program holds on to is for a hook to run, as in a GAN.
+    is_for_a_hook = any(map(optimizer_steps.is_kept_by_the_program, record.optimizer_steps))
+    if step.has_left_out_steps() and not step.trains() and not is_for_a_hook:
+        validation.warn(
+            "The train_op includes no optimizer's step, so those that Keras optimizers built are "
+            "run with it. Make what apply_gradients returns a part of the train_op."
+        )
+        step.include_optimizer_steps()
+    done = ordering.put_in_order(record, step)
+    running = graphs.ancestors(graphs.ops_of(train_op))
+    missing = [op for write, op in done.items() if write not in running and op not in running]
+    # Keras's optimizers know nothing of the global step, without which training never ends.
+    global_step = tf.compat.v1.train.get_global_step()
+    written = {owner for op in running.union(done) for owner in graphs.written_variables(op)}
+    if step.has_programs_steps() and graphs.parts(global_step)[0].op not in written:
+        with tf.control_dependencies([train_op, *missing]):
+            missing = [tf.group(global_step.assign_add(1))]
+    return graphs.after(train_op, missing) if missing else train_op
+
+
+def _warn_of_frozen_variables(record: Record, step: writes.Step) -> None:
+    frozen = set(graphs.ops_of([v for v in layers.frozen_variables(record) if v.trainable]))
+    if frozen and (trained := frozen & step.trained_variables()):
+        validation.warn(
+            f"The train_op trains {sorted(op.name for op in trained)}, whose layers are frozen. "
+            "Give the optimizer the model's trainable_weights, or pass it to a head."
+        )
+
+
+def _wanted_metrics(record: Record, spec: Spec) -> Callable[[object], bool]:
+    """Programs build their evaluation metrics in every mode, but only evaluation pays for them."""
+    evaluated = record.evaluated | set(map(id, (spec.eval_metric_ops or {}).values()))
+    unread = evaluated - {id(metric) for metric, _ in record.results}
+    return lambda metric: record.mode == "eval" or id(metric) not in unread
+
+
+def _collect_metric_variables(record: Record, training: bool) -> None:
+    """A metric that training reports goes on after a restart. Any other starts from 0."""
+    for span in record.all_spans():
+        if span.activity is not Activity.METRIC_UPDATE:
+            continue
+        for variable in metrics.variables_of(span.owner):
+            if not training or not span.leads:
+                graphs.make_local(variable, saved=False)
+            elif not graphs.is_collected(variable, _KEYS.LOCAL_VARIABLES):
+                record.optional_variables.append(variable)
+                if not graphs.is_collected(variable, _KEYS.GLOBAL_VARIABLES):
+                    tf.compat.v1.add_to_collection(_KEYS.GLOBAL_VARIABLES, variable)
+
+
+def _results_read_in_the_step(record: Record, spec: Spec) -> list[tf.Operation]:
+    """The metrics' results that the program asked for, but for those read after the last batch."""
+    results = [op for _, ops in record.results for op in ops]
+    if record.mode != "eval" or not results:
+        return results
+    pairs = [pair for pair in spec.eval_metric_ops.values() if isinstance(pair, tuple)]
+    final = graphs.ancestors(graphs.ops_of([value for value, _ in pairs]))
+    return [op for op in results if op not in final]

@@ -1,0 +1,98 @@
+"""The wrappers that are particular to Keras 2, whose variables are TensorFlow's own.
+
+In a v1 graph Keras 2 loads and sets weights in a session of its own, which an Estimator never
+sees. These wrappers let it go on doing that, and note the values as start values too.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy.typing as npt
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat.patching import Function, patch_object
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph import start_values
+from estimator_heads.keras_graph.record import Record
+from estimator_heads.type_aliases import TensorLike
+
+
+def set_value(original: Function, x: tf.Variable, value: npt.ArrayLike) -> None:
+    """Wraps `backend.set_value`."""
+    batch_set_value(lambda pairs: [original(*pair) for pair in pairs], [(x, value)])
+
+
+def batch_set_value(original: Function, tuples: Iterable[tuple[tf.Variable, TensorLike]]) -> None:
+    """Wraps `backend.batch_set_value`, which `set_weights` and the loader of H5 files call."""
+    if (record := records.current()) is None:
+        original(tuples)
+        return
+    for_keras = []
+    for variable, value in tuples:
+        if start_values.is_start_value(record, variable, value):
+            start_values.set_start_value(record, variable, value)
+        elif record.mode is not None and records.activity.get() is not None:
+            variable.assign(tf.broadcast_to(tf.cast(value, variable.dtype), variable.shape))
+            continue
+        for_keras.append((variable, value))
+    # Keras's session cannot run a model that is spread over replicas, or a function's ops.
+    has_a_session = not (tf.distribute.has_strategy() or tf.inside_function())
+    if record.mode is None or has_a_session:
+        original(for_keras)
+
+
+def batch_get_value(original: Function, tensors: Sequence[tf.Variable]) -> list[npt.ArrayLike]:
+    """Wraps `backend.batch_get_value`, so that `get_weights` gives what the model starts from."""
+    record = records.in_a_model_fn()
+    if record is None or not all(_is_of(record, each) for each in tensors):
+        return original(tensors)  # type: ignore[no-any-return]
+    return [start_values.start_value(record, variable) for variable in tensors]
+
+
+def restore_in_keras_session(
+    original: Function, status: object, session: tf.compat.v1.Session | None = None
+) -> None:
+    """Wraps the function with which `load_weights` reads a TensorFlow checkpoint."""
+    record = records.in_a_model_fn()
+    original(status, session if record is None or session is None else _Witness(record, session))
+
+
+class _Witness:
+    """Stands in for Keras's session, and notes the values that restore ops give to variables."""
+
+    def __init__(self, record: Record, session: tf.compat.v1.Session) -> None:
+        self._record, self._session = record, session
+
+    def run(self, fetches: object, feed_dict: Mapping[tf.Tensor, object]) -> None:
+        self._session.run(fetches, feed_dict)
+        ran = graphs.ancestors(graphs.ops_of(fetches))
+        written = {owner for op in ran for owner in graphs.written_variables(op)}
+        variables = [each for each in tf.compat.v1.global_variables() if each.op in written]
+        for variable, value in zip(variables, self._session.run(variables), strict=True):
+            start_values.set_start_value(self._record, variable, value)
+
+
+def watch_new_variable(original: Function, /, *args: object, **kwargs: object) -> object:
+    """Wraps a method that makes a variable, whose `assign` can then set a start value."""
+    variable = original(*args, **kwargs)
+    if isinstance(variable, tf.Variable) and records.in_a_model_fn() is not None:
+        patch_object(variable, "assign", functools.partial(_assign, variable))
+    return variable
+
+
+def _assign(
+    variable: tf.Variable, original: Function, value: TensorLike, *args: object, **kwargs: object
+) -> object:
+    record = records.current()
+    if record is not None and start_values.is_start_value(record, variable, value):
+        start_values.set_start_value(record, variable, value)
+        # The program may run the op that it gets, which Keras's own loaders and layers do not.
+        if records.activity.get() is not None:
+            return variable
+    return original(value, *args, **kwargs)
+
+
+def _is_of(record: Record, value: object) -> bool:
+    is_ours = isinstance(value, tf.Variable) and graphs.is_in_a_graph(value)
+    return is_ours and value.graph is record.graph  # type: ignore[attr-defined]

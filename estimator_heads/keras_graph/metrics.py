@@ -1,0 +1,111 @@
+"""Watches the Keras metrics of a graph, and turns them into what `eval_metric_ops` holds."""
+
+import functools
+from collections.abc import Mapping
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat import graph_internals, keras_compat
+from estimator_heads.compat.patching import Function, patch_object
+from estimator_heads.distribute import replicas
+from estimator_heads.keras_graph import layers, ordering, spans, writes
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph.record import Activity, Record
+from estimator_heads.metrics.running import RunningMetric
+from estimator_heads.type_aliases import KerasMetric
+
+
+def watch_new_metric(
+    original: Function, kind: type, /, *args: object, **kwargs: object
+) -> KerasMetric:
+    """Wraps `Metric.__new__`."""
+    is_plain = original is object.__new__  # That one takes no arguments.
+    metric = original(kind) if is_plain else original(kind, *args, **kwargs)
+    if records.current() is not None:
+        patch_object(metric, "result", functools.partial(_record_result, metric))
+        if not isinstance(metric, RunningMetric):  # A head updates and resets those by itself.
+            patch_object(metric, "update_state", functools.partial(_record_update, metric))
+            layers.watch_methods(metric)
+    return metric
+
+
+def variables_of(metric: KerasMetric) -> list[tf.Variable]:
+    return [keras_compat.tf_variable(variable) for variable in metric.variables]
+
+
+def evaluation_pairs(metrics: Mapping[str, KerasMetric]) -> dict[str, tuple[object, tf.Operation]]:
+    """Each metric as `(value, update_op)`. It counts from 0 in each session, and is not saved."""
+    record = records.current()
+    updates = _updates(record, [m for m in metrics.values() if not isinstance(m, RunningMetric)])
+    pairs = {}
+    for key, metric in metrics.items():
+        own = metric.updates if isinstance(metric, RunningMetric) else updates[id(metric)]
+        if not own:
+            raise ValueError(f"eval_metric_ops[{key!r}] was never updated, so it would stay 0.")
+        # The value is read after the last batch, and so is no result that a step must update.
+        token = records.activity.set(Activity.SETUP)
+        try:
+            value = tf.nest.map_structure(tf.convert_to_tensor, metric.result())
+        finally:
+            records.activity.reset(token)
+        pairs[key] = value, own[0] if len(own) == 1 else tf.group(own)
+    return pairs
+
+
+def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, list[tf.Operation]]:
+    """The writes to each metric's variables, in order, by the metric's id."""
+    if record is None or not metrics:
+        return {id(metric): list(getattr(metric, "updates", [])) for metric in metrics}
+    record.evaluated.update(map(id, metrics))
+    arguments = [
+        op
+        for span in record.all_spans()
+        if id(span.owner) in record.evaluated and span.activity is Activity.METRIC_UPDATE
+        for op in span.inputs
+    ]
+    step = writes.Step(record, arguments)
+    done = ordering.put_in_order(record, step)
+    updates = {}
+    for metric in metrics:
+        for variable in variables_of(metric):
+            graphs.make_local(variable, saved=False)
+        owned = set(graphs.ops_of(variables_of(metric)))
+        updates[id(metric)] = [
+            finished
+            for write, finished in done.items()
+            if owned.intersection(graphs.written_variables(write))
+        ]
+    return updates
+
+
+def _record_update(
+    metric: KerasMetric, original: Function, /, *args: object, **kwargs: object
+) -> object:
+    """In a graph this gives an op, as programs that were written for Keras 2 expect."""
+    graph = tf.compat.v1.get_default_graph()
+    if (record := records.current()) is None:
+        return original(*args, **kwargs)
+    is_nested = records.activity.get() is Activity.METRIC_UPDATE
+    with spans.recording(record, Activity.METRIC_UPDATE, metric, [args, kwargs]):
+        with graphs.new_ops() as built:
+            result = original(*args, **kwargs)
+        if graph_internals.orders_its_ops(graph):
+            return result
+        initializers = {p.initializer for v in variables_of(metric) for p in graphs.parts(v)}
+        own = [op for op in built if graphs.written_handles(op) and op not in initializers]
+        own = [op for op in own if graph_internals.seen_from(op, None) is op]
+        if not is_nested:
+            own += replicas.current().merge_metric(variables_of(metric), own)
+        return tf.group(own)
+
+
+def _record_result(
+    metric: KerasMetric, original: Function, /, *args: object, **kwargs: object
+) -> object:
+    result, record = original(*args, **kwargs), records.current()
+    if record is not None and records.activity.get() in (None, Activity.CALL):
+        # Keras 3 may give the variable itself, which a hook would read at no particular time.
+        result = tf.nest.map_structure(tf.convert_to_tensor, result)
+        record.results.append((metric, graphs.ops_of(result)))
+    return result

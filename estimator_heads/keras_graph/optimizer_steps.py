@@ -1,0 +1,132 @@
+"""Takes the steps of optimizers in a graph, for heads, towers and a program's own calls."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from estimator_heads import graphs, optimizers
+from estimator_heads.compat import graph_internals, keras_compat, keras_optimizers
+from estimator_heads.compat.patching import Function
+from estimator_heads.distribute import mean_losses
+from estimator_heads.keras_graph import averages, layers, spans
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph.record import Activity, OptimizerStep, Record
+from estimator_heads.optimizers import Adapter, settings
+from estimator_heads.type_aliases import GradientPairs, Optimizer, Optimizers
+
+
+def adapter_for(owner: str, optimizer: Optimizers) -> Adapter:
+    """`optimizers.adapter_for`, once in each graph, so that all uses share the state."""
+    if (record := records.current()) is None:
+        return optimizers.adapter_for(owner, optimizer)
+    if not hasattr(optimizer, "apply_gradients"):  # A function makes a new one each time.
+        return optimizers.adapter_for(owner, optimizer)
+    if id(optimizer) not in record.adapters:
+        record.adapters[id(optimizer)] = optimizer, optimizers.adapter_for(owner, optimizer)
+    return record.adapters[id(optimizer)][1]
+
+
+@contextlib.contextmanager
+def taking_a_step(waits_for: object = (), called: Optimizer | None = None) -> Iterator[None]:
+    """Records the block's ops as an optimizer's, which come after those that it `waits_for`.
+
+    Args:
+        called: The Keras optimizer, if the program called it without a head or `TowerOptimizer`.
+    """
+    if (record := records.current()) is None:
+        yield
+        return
+    with spans.recording(record, Activity.OPTIMIZER_STEP, called, waits_for):
+        yield
+
+
+def optimizer_step(
+    adapter: Adapter, pairs: GradientPairs, step: tf.Variable | None, loss: tf.Tensor | None = None
+) -> tf.Operation:
+    """An op that applies the gradients once any `loss` is computed, and advances any `step`."""
+    first = [] if loss is None else [loss]
+    with taking_a_step(first), tf.control_dependencies(first):
+        update = optimizers.apply_and_count(adapter, pairs, step)
+    if (record := records.current()) is not None:
+        averages.note_in_checkpoints(record, adapter.moving_averages())
+    return update
+
+
+def reroute(
+    kind: type[Optimizer],
+    original: Function,
+    optimizer: Optimizer,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Wraps `kind.apply` or `kind.apply_gradients`, which in a `model_fn` then give a train op."""
+    if (record := records.in_a_model_fn()) is None:
+        return original(optimizer, *args, **kwargs)
+    if graph_internals.orders_its_ops(tf.compat.v1.get_default_graph()):
+        with taking_a_step(called=optimizer):
+            return original(optimizer, *args, **kwargs)
+    adapter = adapter_for(type(optimizer).__name__, optimizer)
+    given = inspect.signature(original).bind(optimizer, *args, **kwargs).arguments
+    if "grads" in given:
+        variables = given.get("trainable_variables") or keras_optimizers.built_variables(optimizer)
+        given["grads_and_vars"] = zip(given["grads"], variables, strict=True)
+    if "grads" in given or not keras_compat.is_keras_3(optimizer):
+        adapter.as_class = kind  # type: ignore[attr-defined]
+    pairs = [pair for pair in given["grads_and_vars"] if pair[0] is not None]
+    if not pairs:
+        raise ValueError(
+            "apply_gradients needs a gradient, got only None. In a graph, differentiate with "
+            "respect to tf.compat.v1.trainable_variables(), or use a GradientTape."
+        )
+    with taking_a_step(called=optimizer):
+        update = optimizer_step(adapter, mean_losses.scalable(pairs), None)
+    _use_the_built_loss_scale(record, optimizer, adapter)
+    step = OptimizerStep(op=tf.group(update), twin=tf.group(update))
+    record.optimizer_steps.append(step)
+    return step.op
+
+
+def is_kept_by_the_program(step: OptimizerStep) -> bool:
+    """Whether the program still holds a step after its `model_fn` returned, as a hook would."""
+    return sys.getrefcount(step.op) > sys.getrefcount(step.twin)
+
+
+def watch_new_optimizer(
+    original: Function, optimizer: Optimizer, /, *args: object, **kwargs: object
+) -> None:
+    """Wraps Keras 3's `Optimizer.__init__`, since an optimizer's `build` may assign its slots."""
+    original(optimizer, *args, **kwargs)
+    if records.current() is not None:
+        layers.watch_methods(optimizer)
+
+
+def set_iterations(optimizer: Optimizer, counter: tf.Variable) -> None:
+    """The setter of `iterations` that Keras 3 lacks. Estimator programs assign the global step."""
+    if records.current() is None or not hasattr(counter, "handle"):
+        raise AttributeError(
+            "Keras 3's iterations can be set only in a model_fn, and to a resource variable such "
+            f"as the global step, got {counter!r}."
+        )
+    settings.count_with(optimizer, counter)
+
+
+def defer_loss_scale(original: Function, optimizer: Optimizer, loss: tf.Tensor) -> tf.Tensor:
+    """Wraps Keras 3's `scale_loss`, which before the first step uses the first scale for good."""
+    record = records.in_a_model_fn()
+    if record is None or optimizer.built or tf.compat.v1.get_default_graph() is not record.graph:
+        return original(optimizer, loss)
+    scale = tf.identity(float(optimizer.initial_scale))
+    record.early_loss_scales.append((optimizer, scale))
+    return loss * tf.cast(scale, loss.dtype)
+
+
+def _use_the_built_loss_scale(record: Record, optimizer: Optimizer, adapter: Adapter) -> None:
+    for scale in (scale for owner, scale in record.early_loss_scales if owner is optimizer):
+        variable = keras_compat.tf_variable(adapter.optimizer.dynamic_scale)
+        # This is the read that the variable was made with, which comes before the step's write.
+        read = tf.compat.v1.get_default_graph().as_graph_element(graphs.parts(variable)[0])
+        graph_internals.rewire(scale.op, 0, read)

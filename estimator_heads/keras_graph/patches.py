@@ -1,0 +1,93 @@
+"""Every attribute of Keras and TensorFlow that this package changes for good."""
+
+import functools
+import sys
+import types
+
+import tensorflow as tf
+import wrapt
+
+from estimator_heads.compat import keras_compat
+from estimator_heads.compat.patching import patch, set_for_good
+from estimator_heads.keras_graph import (
+    keras_2,
+    keras_3,
+    layers,
+    metrics,
+    optimizer_steps,
+    restoring,
+    seeds,
+    start_values,
+    summaries,
+)
+
+
+def install() -> None:
+    scaffold = tf.compat.v1.train.Scaffold
+    patch(scaffold, "init_feed_dict", start_values.feed_start_values)
+    patch(scaffold, "local_init_feed_dict", start_values.feed_local_start_values)
+    patch(scaffold, "init_fn", start_values.run_start_writes)
+    patch(tf.compat.v1.train.Saver, "restore", restoring.restore)
+    for module in {tf.summary, tf.compat.v2.summary}:
+        patch(module, "write", summaries.write)
+    # A program may import a second Keras at any time, even inside its `model_fn`.
+    for package in ("keras", "tf_keras"):
+        wrapt.register_post_import_hook(_patch_keras, package)
+
+
+def _patch_keras(keras: types.ModuleType) -> None:
+    patch(keras.layers.Layer, "__new__", layers.watch_new_layer)
+    patch(keras.layers.Layer, "__call__", layers.record_call)
+    patch(keras.layers.Layer, "losses", layers.record_penalties)
+    patch(keras.metrics.Metric, "__new__", metrics.watch_new_metric)
+    (_patch_keras_3 if hasattr(keras, "ops") else _patch_keras_2)(keras)
+
+
+def _patch_keras_3(keras: types.ModuleType) -> None:
+    source = functools.partial(keras_compat.source_module, keras)
+    patch(source("backend").Variable, "assign", keras_3.assign)
+    patch(source("backend").Variable, "numpy", keras_3.read_start_value)
+    patch(source("backend").name_scope, "__enter__", keras_3.enter_name_scope)
+    patch(keras.random.SeedGenerator, "__init__", seeds.note_new_generator)
+    patch(keras.random.SeedGenerator, "next", seeds.draw)
+    set_for_good(source("random.seed_generator"), "python_random", seeds.PythonRandom())
+    plain, scaling = keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer
+    patch(plain, "__init__", optimizer_steps.watch_new_optimizer)
+    patch(scaling, "scale_loss", optimizer_steps.defer_loss_scale)
+    _reroute(plain, "apply_gradients")
+    for kind in (plain, scaling):
+        _reroute(kind, "apply")
+        set_for_good(kind, "iterations", kind.iterations.setter(optimizer_steps.set_iterations))
+
+
+def _patch_keras_2(keras: types.ModuleType) -> None:
+    source = functools.partial(keras_compat.source_module, keras)
+    # In a v1 graph, Keras 2 swaps this class in as the base of its layers.
+    v1_layer = source("engine.base_layer_v1").Layer
+    patch(v1_layer, "__call__", layers.record_call)
+    patch(v1_layer, "losses", layers.record_penalties)
+    patch(v1_layer, "add_weight", keras_2.watch_new_variable)
+    backend = source("backend")
+    for name in ("set_value", "batch_set_value", "batch_get_value"):
+        original = getattr(backend, name)
+        patch(backend, name, getattr(keras_2, name))
+        for module in _public_backends(keras):
+            if vars(module).get(name) is original:
+                set_for_good(module, name, getattr(backend, name))
+    tracking = source("saving.legacy.save").tf.__internal__.tracking
+    patch(tracking, "streaming_restore", keras_2.restore_in_keras_session)
+    patch(backend.RandomGenerator, "_create_seed", seeds.seed_from_the_graph)
+    optimizer = source("optimizers.optimizer").Optimizer
+    patch(optimizer, "_build_learning_rate", keras_2.watch_new_variable)
+    _reroute(optimizer, "apply_gradients")
+    _reroute(source("mixed_precision.loss_scale_optimizer").LossScaleOptimizerV3, "apply_gradients")
+
+
+def _public_backends(keras: types.ModuleType) -> list[types.ModuleType]:
+    """The modules that have imported the backend's functions so far, one for each API version."""
+    names = [name for name in sys.modules if name.partition(".")[0] == keras.__name__]
+    return [sys.modules[name] for name in names if name.endswith(".backend")]
+
+
+def _reroute(kind: type, method: str) -> None:
+    patch(kind, method, functools.partial(optimizer_steps.reroute, kind))

@@ -1,0 +1,170 @@
+"""What Keras did while a v1 graph was built."""
+
+import collections
+import contextlib
+import contextvars
+import enum
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy.typing as npt
+import tensorflow as tf
+
+from estimator_heads.optimizers import Adapter
+from estimator_heads.type_aliases import KerasMetric, Layer, Optimizer, Variable
+
+# The key is a tuple because a graph exports only those collections that have string keys.
+_COLLECTION = ("estimator_heads", "Keras record")
+
+
+class Activity(enum.Enum):
+    """What Keras is doing, which decides when the writes that it builds are run."""
+
+    SETUP = "Building a layer or loading weights. Its writes give start values."
+    CALL = "Calling a layer. Its writes run with every step."
+    RESET = "Resetting state. That is part of the step if the step has written the state before."
+    METRIC_UPDATE = "Updating a metric. Its writes run with every step in which anyone reads it."
+    OPTIMIZER_STEP = "Applying gradients. Its writes run if the train op includes them."
+
+
+@dataclass
+class Span:
+    """The ops that one activity built, as positions in its graph's list of ops.
+
+    Attributes:
+        inputs: The ops that give the arguments of the call.
+        owner: The layer or metric at work, or the Keras optimizer that the program itself called.
+        leads: False in every tower but the lead.
+    """
+
+    activity: Activity
+    inputs: list[tf.Operation]
+    owner: object
+    leads: bool
+    start: int
+    stop: int | None = None
+
+
+@dataclass
+class OptimizerStep:
+    """What a program's own call of a Keras optimizer returned.
+
+    Attributes:
+        op: Trains.
+        twin: An op like it that the program never saw. See `is_kept_by_the_program`.
+    """
+
+    op: tf.Operation
+    twin: tf.Operation
+
+
+@dataclass
+class Record:
+    """Everything that is known of Keras in one graph, its loops, branches and functions."""
+
+    graph: tf.Graph
+
+    mode: str | None = None
+    """Set if an Estimator builds the graph."""
+
+    spans: dict[tf.Graph, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
+    """By the graph or function body that holds their ops, in the order in which they began."""
+
+    followers: list[range] = field(default_factory=list)
+    """The positions of the ops of each tower but the lead."""
+
+    awaited_bodies: set[tf.Graph] = field(default_factory=set)
+    """The loop bodies and branches whose writes will be tied to their outputs."""
+
+    started: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """For a loop, branch or function call, an op that the call waits for."""
+
+    finished: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """For a loop, branch or function call, an op that runs once the call has."""
+
+    layers: dict[int, Layer] = field(default_factory=dict)
+    """Those that were called, by id. They are kept because only they know what is frozen."""
+
+    penalties: dict[int, list[tf.Operation]] = field(default_factory=dict)
+    """What the program got from the `losses` of a layer, or of one around it, by the layer's id."""
+
+    results: list[tuple[KerasMetric, list[tf.Operation]]] = field(default_factory=list)
+    """The metrics whose result the program asked for, each with that result."""
+
+    evaluated: set[int] = field(default_factory=set)
+    """The ids of the metrics that a spec holds in `eval_metric_ops`."""
+
+    start_values: dict[tf.Tensor, npt.ArrayLike] = field(default_factory=dict)
+    """The arrays to feed to initializers, by the tensor that they replace."""
+
+    start_writes: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """By the op of a variable, the assignment to it that runs after the initializers."""
+
+    seed_states: list[Variable] = field(default_factory=list)
+    """The variables of Keras 3's seed generators."""
+
+    optional_variables: list[tf.Variable] = field(default_factory=list)
+    """Those that start afresh if a checkpoint lacks them."""
+
+    unrestored_variables: list[tf.Variable] = field(default_factory=list)
+    """Those that checkpoints hold for other graphs to read."""
+
+    adapters: dict[int, tuple[Optimizer, Adapter]] = field(default_factory=dict)
+    """Each optimizer with its adapter, by the optimizer's id."""
+
+    optimizer_steps: list[OptimizerStep] = field(default_factory=list)
+
+    early_loss_scales: list[tuple[Optimizer, tf.Tensor]] = field(default_factory=list)
+    """What stands in for the loss scale of an optimizer that is not built yet."""
+
+    summaries: list[tf.Tensor] = field(default_factory=list)
+    """The `tf.summary` calls that write to a writer of the program's own."""
+
+    seed_sources: dict[int, random.Random] = field(default_factory=dict)
+    """By the graph's seed, where the seeds of unseeded layers come from."""
+
+    def all_spans(self) -> Iterator[Span]:
+        for spans in self.spans.values():
+            yield from spans
+
+
+activity: contextvars.ContextVar[Activity | None] = contextvars.ContextVar("activity", default=None)
+"""What Keras is doing in this thread."""
+
+
+def current() -> Record | None:
+    """The record of the v1 graph that is being built. There is none in eager programs."""
+    if tf.executing_eagerly():
+        return None
+    graph, wrapped = tf.compat.v1.get_default_graph(), None
+    while graph.building_function:
+        # `tf.compat.v1.wrap_function` makes a function that behaves as a v1 graph.
+        wrapped = graph if graph.name.startswith("wrapped_function") else wrapped
+        graph = graph.outer_graph
+    root = wrapped if tf.compat.v1.executing_eagerly_outside_functions() else graph
+    if root is None:
+        return None
+    if (record := of_graph(root)) is None:
+        root.add_to_collection(_COLLECTION, record := Record(root))
+    return record
+
+
+def of_graph(graph: tf.Graph) -> Record | None:
+    return next((each for each in graph.get_collection(_COLLECTION) if each.graph is graph), None)
+
+
+def in_a_model_fn() -> Record | None:
+    """The current record, if it is of an Estimator's graph."""
+    record = current()
+    return record if record is not None and record.mode is not None else None
+
+
+@contextlib.contextmanager
+def following_the_lead() -> Iterator[None]:
+    """Builds a tower that reads the model's state, and leaves writing it to the lead."""
+    graph = tf.compat.v1.get_default_graph()
+    start = graph.version
+    yield
+    if (record := current()) is not None:
+        record.followers.append(range(start, graph.version))

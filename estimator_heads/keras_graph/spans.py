@@ -1,0 +1,70 @@
+"""Notes which ops each of Keras's activities builds."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from estimator_heads import graphs, validation
+from estimator_heads.compat import graph_internals
+from estimator_heads.distribute import replicas
+from estimator_heads.keras_graph import ordering, writes
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph.record import Activity, Record, Span
+
+
+@contextlib.contextmanager
+def recording(
+    record: Record, activity: Activity, owner: object = None, arguments: object = ()
+) -> Iterator[Span]:
+    """Records the ops that the block builds as those of an activity."""
+    graph = tf.compat.v1.get_default_graph()
+    inputs = [op for op in graphs.ops_of(arguments) if op.graph is graph]
+    span = Span(activity, inputs, owner, replicas.current().leads, start=graph.version)
+    record.spans[graph].append(span)
+    _await_enclosing_bodies(record, graph)
+    token = records.activity.set(activity)
+    try:
+        yield span
+    finally:
+        records.activity.reset(token)
+        span.stop = graph.version
+
+
+def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
+    while graph is not record.graph:
+        if not graph_internals.orders_its_ops(graph) and graph not in record.awaited_bodies:
+            record.awaited_bodies.add(graph)
+            graph_internals.when_traced(graph, functools.partial(_finish_body, record, graph))
+        graph = graph.outer_graph
+
+
+def _finish_body(record: Record, body: tf.Graph) -> None:
+    """Has a loop body or branch run Keras's writes, in order, before it gives its outputs."""
+    record.awaited_bodies.remove(body)
+    step = writes.Step(record, graphs.ops_of(body.outputs))
+    _warn_if_a_write_is_missed(step)
+    if step.has_left_out_steps() and not step.trains():
+        step.include_optimizer_steps()
+    if not (done := list(ordering.put_in_order(record, step).values())):
+        return
+    body.control_outputs += done  # That serves a branch that returns nothing.
+    # The next iteration must not overwrite what this one has yet to read.
+    handles = [handle for write in step.writes for handle in graphs.written_handles(write)]
+    reads = step.needed.intersection(op for handle in handles for op in graphs.accesses(handle))
+    with tf.control_dependencies([*done, *sorted(reads, key=step.position.__getitem__)]):
+        body.outputs[:] = [tf.identity(output) for output in body.outputs]
+
+
+def _warn_if_a_write_is_missed(step: writes.Step) -> None:
+    """A tower's loop or branch cannot wait for a write that is inside the lead's."""
+    for write in step.left_to_the_lead:
+        for handle in graphs.written_handles(write):
+            reads = graphs.accesses(handle) & step.needed
+            if any(step.position[read] > step.position[write] for read in reads):
+                validation.warn(
+                    f"replicate_model_fn: {graphs.variable_op(handle).name!r} is written and then "
+                    "read inside a loop or branch, and only the first tower sees the new value. "
+                    "Call its layer in the model_fn itself."
+                )

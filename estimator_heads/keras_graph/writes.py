@@ -1,0 +1,178 @@
+"""Picks, from the writes that Keras built, those that eager Keras would make in a step."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat import graph_internals
+from estimator_heads.keras_graph.record import Activity, Record, Span
+
+_KEYS = tf.compat.v1.GraphKeys
+
+
+class Step:
+    """One run of the default graph, which is the whole model or the body of a loop or branch.
+
+    Args:
+        outputs: The ops that the run is for, such as the loss and the train op.
+        is_wanted: Says of a metric whether the run updates it.
+        with_update_ops: Adds what is in `UPDATE_OPS` to the outputs.
+
+    Attributes:
+        writes: The writes that the run makes, each with the innermost span that built it.
+        left_to_the_lead: Those of other towers, which the lead makes in their place.
+        update_ops: Those of `UPDATE_OPS` that were added.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        outputs: Iterable[tf.Operation],
+        is_wanted: Callable[[object], bool] = lambda metric: True,
+        with_update_ops: bool = False,
+    ) -> None:
+        self._record, self.graph = record, tf.compat.v1.get_default_graph()
+        self._outputs = [op for op in outputs if op.graph is self.graph]
+        self.position = {op: index for index, op in enumerate(self.graph.get_operations())}
+        self.update_ops = self._runnable_update_ops() if with_update_ops else []
+        self.needed.update(graphs.ancestors(self.update_ops, stop=self.needed.__contains__))
+        self.writes: dict[tf.Operation, Span] = {}
+        self.left_to_the_lead: set[tf.Operation] = set()
+        self._left_out_steps: dict[tf.Operation, Span] = {}
+        for op, spans in self._recorded_writes():
+            metrics = [span.owner for span in spans if span.activity is Activity.METRIC_UPDATE]
+            if self._is_never_run(op, spans) or not all(map(is_wanted, metrics)):
+                continue
+            # Each tower has its own copy of a metric, and shares all other state.
+            is_drawn_in_a_body = self.graph is not record.graph and op in self.needed
+            if not (spans[-1].leads or metrics or is_drawn_in_a_body):
+                self.left_to_the_lead.add(op)
+            elif spans[-1].activity is Activity.OPTIMIZER_STEP:
+                span = next((each for each in spans if _is_a_programs_step(each)), spans[-1])
+                if op in self.needed:
+                    self.writes[op] = span
+                elif _is_a_programs_step(span):
+                    self._left_out_steps[op] = span
+            elif op in self.needed or op not in self._programs_updates:
+                self.writes[op] = spans[-1]
+
+    @functools.cached_property
+    def needed(self) -> set[tf.Operation]:
+        """The outputs, and all that they depend on."""
+        return graphs.ancestors(self._outputs)
+
+    def trains(self) -> bool:
+        """Whether the outputs include an update of any optimizer, Keras's or another."""
+        return any(map(_is_a_programs_step, self.writes.values())) or bool(self.trained_variables())
+
+    def has_programs_steps(self) -> bool:
+        """Whether the program called a Keras optimizer itself, even if the outputs leave it out."""
+        return self.has_left_out_steps() or any(map(_is_a_programs_step, self.writes.values()))
+
+    def trained_variables(self) -> set[tf.Operation]:
+        """The ops of the trainable variables that the outputs write, other than through layers."""
+        trainable = set(graphs.ops_of(self._record.graph.get_collection(_KEYS.TRAINABLE_VARIABLES)))
+        by_layers = {
+            op for op, span in self.writes.items() if span.activity is not Activity.OPTIMIZER_STEP
+        }
+        written = (graphs.written_variables(op) for op in self.needed - by_layers)
+        return trainable & set().union(*written)
+
+    def has_left_out_steps(self) -> bool:
+        return bool(self._left_out_steps)
+
+    def include_optimizer_steps(self) -> None:
+        """Adds the Keras optimizers' steps that the outputs leave out."""
+        self.writes |= self._left_out_steps
+
+    def include_metric_updates(self, updates: object) -> None:
+        """Adds the writes among these updates of a head's metrics, which Keras did not build."""
+        span = Span(Activity.METRIC_UPDATE, [], owner=None, leads=True, start=0, stop=0)
+        ops = [op for op in graphs.ops_of(updates) if op in self.position]
+        self.writes |= dict.fromkeys(filter(graphs.written_handles, ops), span)
+
+    def tower_of(self, op: tf.Operation) -> range | None:
+        """The positions of the ops of the tower that built this one, unless that is the lead."""
+        followers = self._record.followers if self.graph is self._record.graph else []
+        return next((tower for tower in followers if self.position.get(op, -1) in tower), None)
+
+    def _runnable_update_ops(self) -> list[tf.Operation]:
+        ops = graphs.ops_of(self.graph.get_collection(_KEYS.UPDATE_OPS))
+        own = [op for op in ops if op in self.position and self.tower_of(op) is None]
+        return [op for op in own if op not in self._unfed]
+
+    def _recorded_writes(self) -> Iterator[tuple[tf.Operation, list[Span]]]:
+        """Each write that Keras built, with the spans around it, outermost first."""
+        spans = self._record.spans.get(self.graph, [])
+        if not any(self._record.all_spans()):
+            return
+        found = [op for op in self.position if graphs.written_handles(op)]
+        positions = [self.position[op] for op in found]
+        around: dict[tf.Operation, list[Span]] = {op: [] for op in found}
+        for span in spans:
+            stop = len(self.position) if span.stop is None else span.stop
+            first, last = (bisect.bisect_left(positions, end) for end in (span.start, stop))
+            for op in found[first:last]:
+                around[op].append(span)
+        initialized: set[tf.Operation] = set()
+        for op in found:
+            owner = graphs.written_handles(op)[0].op
+            if owner.type in ("VarHandleOp", "VariableV2") and owner not in initialized:
+                initialized.add(owner)  # A variable's first write is its initializer.
+            elif spans_of_op := around[op] + self._span_called_by(op, around[op]):
+                yield op, spans_of_op
+
+    def _span_called_by(self, op: tf.Operation, around: list[Span]) -> list[Span]:
+        """What Keras does inside the program's own loop, branch or function, if it writes there."""
+        if op.type not in graphs.CALLS or around:
+            return []
+        inside = [span for body in graph_internals.called_graphs(op) for span in self._in(body)]
+        steps = [span for span in inside if span.activity is Activity.OPTIMIZER_STEP]
+        return (steps or inside)[:1]
+
+    def _in(self, body: tf.Graph) -> Iterator[Span]:
+        """The spans of a function body, at any depth, that hold a write."""
+        ops = body.get_operations()
+        for span in self._record.spans.get(body, []):
+            if any(map(graphs.written_handles, ops[span.start : span.stop])):
+                yield span
+        for call in (op for op in ops if op.type in graphs.CALLS):
+            for inner in graph_internals.called_graphs(call):
+                yield from self._in(inner)
+
+    def _is_never_run(self, op: tf.Operation, spans: list[Span]) -> bool:
+        """Whether a write was made in setting up, or in a call on placeholders that nobody feeds.
+
+        Keras 2 builds a functional model by calling its layers on such placeholders.
+        """
+        if any(span.activity is Activity.SETUP for span in spans):
+            return True
+        arguments = [source for span in spans for source in span.inputs]
+        return not self._unfed.isdisjoint([op, *arguments])
+
+    @functools.cached_property
+    def _unfed(self) -> set[tf.Operation]:
+        fed = set(graphs.ops_of(getattr(self.graph, "inputs", [])))
+        fed |= set(graphs.ops_of(getattr(self.graph, "internal_captures", [])))
+        placeholders = {op for op in self.position if op.type == "Placeholder"} - fed
+        return graphs.descendants(placeholders - self.needed) if placeholders else set()
+
+    @functools.cached_property
+    def _programs_updates(self) -> set[tf.Operation]:
+        """What `tf.compat.v1.layers` puts in `UPDATE_OPS` has always been the program's to run."""
+        collected = graphs.ops_of(self.graph.get_collection(_KEYS.UPDATE_OPS))
+        return graphs.ancestors(op for op in collected if op.graph is self.graph)
+
+
+def _is_a_programs_step(span: Span) -> bool:
+    return span.activity is Activity.OPTIMIZER_STEP and span.owner is not None
+
+
+def is_written_in_the_step(variable: tf.Variable) -> bool:
+    """Whether anything but its initializer writes to a variable so far."""
+    handle = graphs.parts(variable)[0].handle
+    writers = [op for op in graphs.accesses(handle) if graphs.written_handles(op)]
+    return len(writers) > 1 or tf.compat.v1.get_default_graph() is not handle.graph

@@ -1,0 +1,77 @@
+"""The adapter of Keras 3's optimizers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from estimator_heads.compat import keras_optimizers
+from estimator_heads.compat.keras_compat import tf_variable
+from estimator_heads.optimizers.adapter import (
+    Backpropagation,
+    MovingAverage,
+    update_as_in_eager_mode,
+)
+from estimator_heads.type_aliases import Fetch, Gradient, GradientPairs, Optimizer, Variable
+
+
+@dataclasses.dataclass
+class Keras3Adapter:
+    """See `Adapter`.
+
+    Attributes:
+        as_class: The class whose `apply` to call, if a subclass has done its part.
+    """
+
+    optimizer: Optimizer
+    as_class: type[Optimizer] | None = None
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        if not self.optimizer.built:
+            unnumbered = keras_optimizers.unnumbered(self.optimizer)
+            with tf.init_scope(), tf.name_scope("training"), unnumbered:
+                self.optimizer.build(list(variables))
+
+    def gradients(
+        self, loss: tf.Tensor, variables: Sequence[Variable], how: Backpropagation
+    ) -> GradientPairs:
+        """The gradients stay multiplied by any loss scale, which `apply` divides by."""
+        optimizer = self.optimizer
+        if keras_optimizers.inner(optimizer) is optimizer and not optimizer.loss_scale_factor:
+            return list(zip(how.gradients(loss, variables), variables, strict=True))
+        # A loss scale is a variable only once the optimizer is built. In a graph, that is on
+        # just the variables that the loss uses, since only those have slots in checkpoints.
+        used = variables
+        if how.tape is None:
+            trial = zip(how.gradients(loss, variables), variables, strict=True)
+            used = [variable for gradient, variable in trial if gradient is not None]
+        self.build(used)
+        scaled = how.gradients(loss, variables, optimizer.scale_loss)
+        return list(zip(scaled, variables, strict=True))
+
+    def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch | None:
+        gradients, variables = zip(*pairs, strict=True)
+        self.build(variables)
+
+        def update(summed: Sequence[Gradient]) -> None:
+            if self.as_class is None:
+                self.optimizer.apply_gradients(list(zip(summed, variables, strict=True)))
+            else:
+                self.as_class.apply(self.optimizer, summed, variables)
+
+        # Keras 3 would clip each replica's gradient, and test only the first's for overflow.
+        already_summed = functools.partial(keras_optimizers.without_gradient_sum, self.optimizer)
+        return update_as_in_eager_mode(update, gradients, already_summed)
+
+    def moving_averages(self) -> list[MovingAverage]:
+        inner = keras_optimizers.inner(self.optimizer)
+        counter = keras_optimizers.iteration_counter(inner)
+        variables = keras_optimizers.built_variables(inner)
+        return [
+            MovingAverage(tf_variable(variable), tf_variable(average), counter)
+            for variable, average in zip(
+                variables, keras_optimizers.moving_averages(inner), strict=False
+            )
+            if average is not None
+        ]
