@@ -10,7 +10,14 @@ import tensorflow as tf
 from estimator_heads import graphs, validation
 from estimator_heads.compat import keras_compat
 from estimator_heads.hooks import RunWithEachStep
-from estimator_heads.keras_graph import layers, metrics, optimizer_steps, ordering, writes
+from estimator_heads.keras_graph import (
+    layers,
+    metrics,
+    optimizer_steps,
+    ordering,
+    start_values,
+    writes,
+)
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.metrics.running import RunningMetric
@@ -92,6 +99,7 @@ def completed(spec: _Spec) -> _Spec:
     outputs = [spec.loss, spec.predictions, results, record.summaries]
     outputs += [spec.train_op, tf.compat.v1.get_collection(_KEYS.SUMMARIES)] if training else []
     step = writes.Step(record, graphs.ops_of(outputs), is_wanted)
+    start_values.keep_setup_writes(record, step)
     step.include_metric_updates(head_updates)
     if not training:
         fetches = [*ordering.put_in_order(record, step).values(), *record.summaries]

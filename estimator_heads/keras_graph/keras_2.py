@@ -85,7 +85,13 @@ def _assign(
     variable: tf.Variable, original: Function, value: TensorLike, *args: object, **kwargs: object
 ) -> object:
     record = records.current()
-    if record is not None and start_values.is_start_value(record, variable, value):
+    # Keras's own session sets a variable by assigning a placeholder to it.
+    is_keras_own = tf.is_symbolic_tensor(value) and graphs.ops_of(value)[0].type == "Placeholder"
+    if (
+        record is not None
+        and not is_keras_own
+        and start_values.is_start_value(record, variable, value)
+    ):
         start_values.set_start_value(record, variable, value)
         # The program may run the op that it gets, which Keras's own loaders and layers do not.
         if records.activity.get() is not None:

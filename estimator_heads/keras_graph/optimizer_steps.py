@@ -74,8 +74,9 @@ def reroute(
     if "grads" in given:
         variables = given.get("trainable_variables") or keras_optimizers.built_variables(optimizer)
         given["grads_and_vars"] = zip(given["grads"], variables, strict=True)
-    if "grads" in given or not keras_compat.is_keras_3(optimizer):
-        adapter.as_class = kind  # type: ignore[attr-defined]
+    # An override that led here must not run twice. Keras 3's `apply_gradients` leads to `apply`.
+    has_yet_to_apply = "grads" not in given and keras_compat.is_keras_3(optimizer)
+    adapter.as_class = type(optimizer) if has_yet_to_apply else kind  # type: ignore[attr-defined]
     pairs = [pair for pair in given["grads_and_vars"] if pair[0] is not None]
     if not pairs:
         raise ValueError(

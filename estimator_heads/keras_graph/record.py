@@ -98,6 +98,9 @@ class Record:
     start_values: dict[tf.Tensor, npt.ArrayLike] = field(default_factory=dict)
     """The arrays to feed to initializers, by the tensor that they replace."""
 
+    start_values_set_at: dict[tf.Operation, int] = field(default_factory=dict)
+    """By the op of a variable, how many ops the graph had when its start value was last set."""
+
     start_writes: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     """By the op of a variable, the assignment to it that runs after the initializers."""
 

@@ -43,6 +43,7 @@ def is_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> 
 def set_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> None:
     for part in graphs.parts(variable):
         record.start_writes.pop(part.op, None)
+        record.start_values_set_at[part.op] = record.graph.version
     if not _is_fixed(value):
         _start_from_other_variables(record, variable, value)
         return
@@ -66,6 +67,17 @@ def start_value(record: Record, variable: tf.Variable) -> npt.ArrayLike:
     return np.array(record.start_values[_initial_value(first)])
 
 
+def keep_setup_writes(record: Record, step: writes.Step) -> None:
+    """Has a model start with what a `build` assigned to TensorFlow's own variables, too."""
+    for write in step.made_in_setup:
+        variable = graphs.written_variables(write)[0]
+        is_outdated = step.position[write] < record.start_values_set_at.get(variable, 0)
+        if not is_outdated and not _needs_more_than_variables(write):
+            record.start_writes[variable] = write
+    in_order = sorted(record.start_writes.items(), key=lambda item: step.position[item[1]])
+    record.start_writes = dict(in_order)
+
+
 def feed_start_values(original: Function, scaffold: Scaffold) -> Feed | None:
     """Wraps `Scaffold.init_feed_dict`."""
     return _with_start_values(original(scaffold), tf.compat.v1.global_variables)
@@ -86,7 +98,7 @@ def run_start_writes(original: Function, scaffold: Scaffold) -> Function | None:
         wave: dict[tf.Operation, tf.Operation] = {}
         for variable, assignment in record.start_writes.items():
             # Assignments share a run until one of them reads what another has set.
-            if not graphs.ancestors([assignment.inputs[1].op]).isdisjoint(wave):
+            if not graphs.ancestors(each.op for each in assignment.inputs[1:]).isdisjoint(wave):
                 session.run(list(wave.values()))
                 wave = {}
             wave[variable] = assignment
@@ -122,6 +134,18 @@ def _start_from_other_variables(record: Record, variable: tf.Variable, value: tf
             cast = tf.cast(value, part.dtype)
             assignment = tf.raw_ops.AssignVariableOp(resource=part.handle, value=cast)
             record.start_writes[part.op] = assignment
+    if _needs_more_than_variables(assignment):
+        raise ValueError(
+            f"The start value of {graphs.checkpoint_name(variable)!r} must be known before the "
+            f"first step, got {value.name!r}, which depends on the input."
+        )
+
+
+def _needs_more_than_variables(write: tf.Operation) -> bool:
+    """Whether a write needs the input, or the name of a file to restore from."""
+    sources = graphs.ancestors(tensor.op for tensor in write.inputs)
+    others = (op for op in sources if op.type not in ("VarHandleOp", "ReadVariableOp"))
+    return any(_varies(op) or op.type == "RestoreV2" for op in others)
 
 
 def _is_fixed(value: object) -> bool:

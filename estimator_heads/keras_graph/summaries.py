@@ -15,7 +15,7 @@ def write(
     tag: str,
     tensor: TensorLike,
     step: TensorLike | None = None,
-    metadata: tf.compat.v1.SummaryMetadata | None = None,
+    metadata: tf.compat.v1.SummaryMetadata | bytes | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
     """Wraps `tf.summary.write`, which all of TensorBoard's summaries call.
@@ -39,7 +39,7 @@ def write(
             "Return the value from there, and call tf.summary in the model_fn itself."
         )
         return tf.constant(False)
-    if isinstance(metadata, tf.compat.v1.SummaryMetadata):
+    if metadata is not None and not isinstance(metadata, bytes):
         metadata = metadata.SerializeToString()
     summary = tf.raw_ops.TensorSummaryV2(
         tag=tag,

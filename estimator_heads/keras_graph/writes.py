@@ -24,6 +24,7 @@ class Step:
     Attributes:
         writes: The writes that the run makes, each with the innermost span that built it.
         left_to_the_lead: Those of other towers, which the lead makes in their place.
+        made_in_setup: The writes that belong to no step, since they set a layer up.
         update_ops: Those of `UPDATE_OPS` that were added.
     """
 
@@ -41,9 +42,13 @@ class Step:
         self.needed.update(graphs.ancestors(self.update_ops, stop=self.needed.__contains__))
         self.writes: dict[tf.Operation, Span] = {}
         self.left_to_the_lead: set[tf.Operation] = set()
+        self.made_in_setup: list[tf.Operation] = []
         self._left_out_steps: dict[tf.Operation, Span] = {}
         for op, spans in self._recorded_writes():
             metrics = [span.owner for span in spans if span.activity is Activity.METRIC_UPDATE]
+            if any(span.activity is Activity.SETUP for span in spans):
+                self.made_in_setup.append(op)
+                continue
             if self._is_never_run(op, spans) or not all(map(is_wanted, metrics)):
                 continue
             # Each tower has its own copy of a metric, and shares all other state.
@@ -144,12 +149,10 @@ class Step:
                 yield from self._in(inner)
 
     def _is_never_run(self, op: tf.Operation, spans: list[Span]) -> bool:
-        """Whether a write was made in setting up, or in a call on placeholders that nobody feeds.
+        """Whether a write was built in a call on placeholders that nobody feeds.
 
         Keras 2 builds a functional model by calling its layers on such placeholders.
         """
-        if any(span.activity is Activity.SETUP for span in spans):
-            return True
         arguments = [source for span in spans for source in span.inputs]
         return not self._unfed.isdisjoint([op, *arguments])
 
