@@ -1,15 +1,21 @@
 """A head as JSON, for `.keras` files.
 
 The config is `{"version": 1, "head": value}`. A value is null, a boolean, a number, a string, a
-list of values, or an object with one of the tags that `_decode` reads. Saved files are kept for
-years: a change that an older release would misread needs a new version, and every earlier version
-must go on loading.
+list of values, or an object with one of the tags that `_decode` reads. A head is stored as the call
+that made it, so `RegressionHead(2, name="size")` becomes
+
+    {"call": ["eh.RegressionHead", [2], {"name": "size"}]}
+
+An object that names one of the program's own definitions also has an `"origin"`; see `registry`.
+
+Saved files are kept for years: a change that an older release would misread needs a new version,
+and every earlier version must go on loading.
 """
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -18,40 +24,25 @@ from estimator_heads import heads, metrics
 from estimator_heads.compat import keras_compat
 from estimator_heads.heads.core.base import Head
 from estimator_heads.heads.core.foreign import ForeignHead
+from estimator_heads.training import registry
+from estimator_heads.training.registry import serializable as serializable
 
 VERSION = 1
-_Named = TypeVar("_Named", bound=Callable[..., Any])
+
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 
 class UnsavableError(NotImplementedError):
     """A head that could not be restored. Keras takes this base class to mean "has no config"."""
 
 
-def serializable(definition: _Named) -> _Named:
-    """Lets `.keras` files name your own head class, metric class or function.
-
-    The program that loads the file must run the same definition. Keras's
-    `register_keras_serializable` serves as well, but refuses a class without `get_config`.
-
-    Example:
-        ```
-        @serializable
-        def absolute_error(labels, logits):
-            return tf.abs(labels - logits)
-        ```
-    """
-    name = getattr(definition, "__name__", "")
-    if not name.isidentifier():
-        raise ValueError(f"serializable takes a class or a named function, got {definition!r}.")
-    tf.keras.utils.get_custom_objects()[f"estimator_heads.user>{name}"] = definition
-    return definition
-
-
 def serialize(head: Head) -> dict[str, Any]:
+    """The config of a head. Raises `UnsavableError` if the head could not be restored from it."""
     return {"version": VERSION, "head": _encode(head, "head")}
 
 
 def deserialize(config: Mapping[str, Any]) -> Head:
+    """The head that a config describes."""
     if config.get("version") != VERSION:
         raise ValueError(
             f"This release of estimator-heads reads heads saved in version {VERSION}, "
@@ -61,9 +52,10 @@ def deserialize(config: Mapping[str, Any]) -> Head:
     return head
 
 
-def _encode(value: Any, where: str) -> Any:
+def _encode(value: object, where: str) -> Json:
+    """A value as JSON. `where` says which argument it is, for an error."""
     if isinstance(value, enum.Enum):
-        return _call(type(value), [value.value], {}, where)
+        return _encode_call(type(value), [value.value], {}, where)
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -85,34 +77,40 @@ def _encode(value: Any, where: str) -> Any:
     return _encode_object(value, where)
 
 
-def _encode_object(value: Any, where: str) -> Any:
+def _encode_object(value: Any, where: str) -> Json:
+    """A head, metric, loss, column or function as JSON."""
     if isinstance(value, ForeignHead):
         raise _refusal(where, "a head that is not an eh.Head", "Subclass eh.Head instead")
     if isinstance(value, Head):
-        return _call(type(value), *value.constructor_arguments, where)
+        return _encode_call(type(value), *value.constructor_arguments, where)
     if isinstance(value, Iterator):
         raise _refusal(where, "an iterator, which is used up", "Pass a list instead")
     if type(value).__name__ == "NumericColumn":
         return {"numeric_column": _encode(value._asdict(), where)}
     if keras_compat.is_keras(value, "Loss"):
         if type(value).__module__.split(".")[0] not in ("keras", "tf_keras"):
-            return {"configured": [_name(type(value), where), _encode(value.get_config(), where)]}
+            name, origin = _saved_name(type(value), where)
+            return {"configured": [name, _encode(value.get_config(), where)], **origin}
         return {"keras_loss": [type(value).__name__, _encode(value.get_config(), where)]}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return _call(type(value), (), {name: getattr(value, name) for name in names}, where)
+        return _encode_call(type(value), (), {name: getattr(value, name) for name in names}, where)
     if isinstance(value, metrics.Metric):
         if vars(value):
             raise _refusal(where, f"the state of {type(value).__name__}", "Make it a dataclass")
-        return _call(type(value), (), {}, where)
-    return {"name": _name(value, where)}
+        return _encode_call(type(value), (), {}, where)
+    name, origin = _saved_name(value, where)
+    return {"name": name, **origin}
 
 
-def _call(kind: type, args: Any, kwargs: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _encode_call(
+    kind: type, args: Sequence[object], kwargs: Mapping[str, object], where: str
+) -> Json:
     owner = kind.__name__
     positional = [_encode(value, f"argument {i} of {owner}") for i, value in enumerate(args, 1)]
     named = {key: _encode(value, f"the {key} of {owner}") for key, value in kwargs.items()}
-    return {"call": [_name(kind, where), positional, named]}
+    name, origin = _saved_name(kind, where)
+    return {"call": [name, positional, named], **origin}
 
 
 def _decode(value: Any) -> Any:
@@ -134,11 +132,12 @@ def _decode(value: Any) -> Any:
         case {"keras_loss": [name, config]}:
             return tf.keras.losses.get({"class_name": name, "config": _decode(config)})
         case {"configured": [name, config]}:
-            return _named(name).from_config(_decode(config))
+            return _definition(name, value.get("origin")).from_config(_decode(config))
         case {"call": [name, args, kwargs]}:
-            return _named(name)(*_decode(args), **{k: _decode(v) for k, v in kwargs.items()})
+            kind = _definition(name, value.get("origin"))
+            return kind(*_decode(args), **{key: _decode(entry) for key, entry in kwargs.items()})
         case {"name": name}:
-            return _named(name)
+            return _definition(name, value.get("origin"))
         case dict():
             raise ValueError(f"The saved head holds an entry that is not understood: {value!r}.")
     return value
@@ -158,17 +157,35 @@ def _built_in() -> dict[str, Any]:
     return classes | links
 
 
-def _name(definition: Any, where: str) -> str:
+def _saved_name(definition: object, where: str) -> tuple[str, dict[str, Json]]:
+    """The name of a function or class, and its `"origin"` entry if it has one."""
     known = _built_in() | tf.keras.utils.get_custom_objects()
     for name, candidate in known.items():
         if candidate is definition:
-            return str(name)
-    remedy = "Define it as a function or class, and decorate that with eh.training.serializable"
-    raise _refusal(where, f"{definition!r}, which is not registered", remedy)
+            return str(name), {}
+    try:
+        registered = registry.name_of(definition)
+    except registry.AmbiguousNameError as error:
+        remedy = "Give each its own __name__ before registering it"
+        raise _refusal(where, f"ambiguous, since {error}", remedy) from None
+    if registered is None:
+        remedy = "Define it as a function or class, and decorate that with eh.training.serializable"
+        raise _refusal(where, f"{definition!r}, which is not registered", remedy)
+    name, origin = registered
+    return name, {"origin": list(origin)}
 
 
-def _named(name: str) -> Any:
+def _definition(name: str, origin: tuple[str, str, bool] | None) -> Any:
+    """The function or class that a saved name stands for."""
+    # Keras is asked before the registry, so that the `custom_objects` of `load_model` win.
     found = _built_in().get(name) or tf.keras.utils.get_registered_object(name)
+    try:
+        found = found or registry.find(name, registry.Origin(*origin) if origin else None)
+    except registry.AmbiguousNameError as error:
+        raise ValueError(
+            f"The saved head needs {name!r}, which is ambiguous: {error}. "
+            f"Say which it is with load_model(..., custom_objects={{{name!r}: ...}})."
+        ) from None
     if found is None:
         raise ValueError(
             f"The saved head needs {name!r}, which is not registered. "
