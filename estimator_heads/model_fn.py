@@ -1,21 +1,45 @@
-"""Calls a `model_fn` with the arguments that it takes."""
+"""Calls a program's own functions, such as its `model_fn`, with the arguments that they ask for.
+
+A `model_fn` or `input_fn` names only the arguments that it needs, in any order:
+
+    call_with_accepted(lambda params: params["size"], mode="train", params={"size": 8})  # 8
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.type_aliases import Features, Labels
 from estimator_heads.validation import argument_names
+
+ModelFn: TypeAlias = Callable[..., EstimatorSpec | TPUEstimatorSpec]
+"""Takes `features`, and any of `labels`, `mode`, `params` and `config`."""
+
+_Result = TypeVar("_Result")
+
+
+def call_with_accepted(function: Callable[..., _Result], **offered: object) -> _Result:
+    """Calls a function with those of the `offered` arguments that it names."""
+    accepted = {name: offered[name] for name in argument_names(function) if name in offered}
+    return function(**accepted)
 
 
 def call_model_fn(
-    model_fn: Callable[..., Any], features: Any, labels: Any, mode: str, params: Any, config: Any
+    model_fn: ModelFn, features: Features, labels: Labels, mode: str, params: Any, config: Any
 ) -> EstimatorSpec:
-    """The function's spec as one of ours, whether it returns that, a TPU's or `tf.estimator`'s."""
-    taken = argument_names(model_fn)
-    if labels is not None and "labels" not in taken:
-        raise ValueError(f"The input_fn gives labels, but the model_fn takes only {taken}.")
-    offered = {"labels": labels, "mode": mode, "params": params, "config": config}
-    spec = model_fn(features=features, **{k: v for k, v in offered.items() if k in taken})
+    """Calls a `model_fn`, and converts a `TPUEstimatorSpec` or `tf.estimator`'s spec to ours.
+
+    `params` and `config` are passed on as they come. On TensorFlow 2.15 the config may be
+    `tf.estimator`'s own.
+    """
+    accepted = argument_names(model_fn)
+    if labels is not None and "labels" not in accepted:
+        raise ValueError(f"The input_fn gives labels, but the model_fn takes only {accepted}.")
+    # `features` is always passed, since a wrapper may take it through `**kwargs`.
+    optional = {"labels": labels, "mode": mode, "params": params, "config": config}
+    wanted = {name: value for name, value in optional.items() if name in accepted}
+    spec = model_fn(features=features, **wanted)
     if hasattr(spec, "as_estimator_spec"):
         spec = spec.as_estimator_spec()
     if getattr(spec, "_fields", None) != EstimatorSpec._fields:

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -51,6 +51,10 @@ class TensorServingInputReceiver(_TensorReceiver):  # type: ignore[misc, valid-t
             raise ValueError(f"features must be one tensor, got {features!r}.")
         fed = _fed(receiver_tensors, receiver_tensors_alternatives)
         return tuple.__new__(cls, (features, *fed))
+
+
+ReceiverFn: TypeAlias = Callable[[], ServingInputReceiver | TensorServingInputReceiver]
+"""A `serving_input_receiver_fn`."""
 
 
 def build_parsing_serving_input_receiver_fn(

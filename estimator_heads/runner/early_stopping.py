@@ -1,51 +1,30 @@
-"""Hooks that stop training on what the evaluations so far have found."""
+"""Hooks that stop training on what the evaluations so far have found.
+
+They read the event files that `evaluate` writes, so they work with `train_and_evaluate` both in one
+process and in a cluster whose evaluator shares the model's directory:
+
+    hook = stop_if_no_decrease_hook(estimator, "loss", max_steps_without_decrease=5000)
+    train_and_evaluate(estimator, TrainSpec(input_fn, hooks=[hook]), EvalSpec(held_out_fn))
+"""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads.runner import events
 from estimator_heads.runner.estimator import Estimator
+from estimator_heads.runner.hook_types import Coordinator, RunContext, RunValues, Session
+from estimator_heads.type_aliases import Hook
 
-_train = tf.compat.v1.train
-
-
-class _EarlyStopping(_train.SessionRunHook):  # type: ignore[misc, name-defined]
-    """The chief decides. Asynchronous workers learn of it through a flag that is never saved."""
-
-    def __init__(self, estimator: Estimator, should_stop: Callable[[], bool], timer: Any) -> None:
-        self._config, self._should_stop, self._timer = estimator.config, should_stop, timer
-
-    def begin(self) -> None:
-        self._timer.reset()
-        self._fetches = {"step": _train.get_global_step()}
-        self._clear = self._raise = tf.no_op()
-        if self._config.num_ps_replicas:
-            flag = tf.compat.v1.Variable(False, name="stop_early", trainable=False, collections=[])
-            self._clear, self._raise = flag.initializer, flag.assign(True)
-            is_set = tf.compat.v1.is_variable_initialized(flag)
-            self._fetches["stopped"] = tf.cond(is_set, flag.read_value, lambda: tf.constant(False))
-
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        if self._config.is_chief:
-            session.run(self._clear)
-
-    def before_run(self, run_context: Any) -> Any:
-        return _train.SessionRunArgs(self._fetches)
-
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        step = run_values.results["step"]
-        if self._config.is_chief and self._timer.should_trigger_for_step(step):
-            self._timer.update_last_triggered_step(step)
-            if self._should_stop():
-                tf.get_logger().info("Stopping early at step %d.", step)
-                run_context.session.run(self._raise)
-                run_context.request_stop()
-        elif run_values.results.get("stopped"):
-            run_context.request_stop()
+__all__ = [
+    "make_early_stopping_hook",
+    "stop_if_higher_hook",
+    "stop_if_lower_hook",
+    "stop_if_no_decrease_hook",
+    "stop_if_no_increase_hook",
+]
 
 
 def make_early_stopping_hook(
@@ -53,8 +32,17 @@ def make_early_stopping_hook(
     should_stop_fn: Callable[[], bool],
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
-) -> Any:
-    """A hook that stops every trainer once `should_stop_fn()` is true on the chief.
+) -> Hook:
+    """Stops every trainer once `should_stop_fn()` is true on the chief.
+
+    Args:
+        estimator: The one that will train with the hook.
+        should_stop_fn: Takes no arguments.
+        run_every_secs: How often to call it. Pass `None` to use `run_every_steps`.
+        run_every_steps: How often to call it, in steps.
+
+    Returns:
+        A hook for `Estimator.train` or `TrainSpec`.
 
     Example:
         `make_early_stopping_hook(estimator, lambda: time.time() > deadline)`
@@ -64,93 +52,188 @@ def make_early_stopping_hook(
             "One of run_every_secs and run_every_steps must be None, and only one, got "
             f"{run_every_secs} and {run_every_steps}."
         )
-    timer = _train.SecondOrStepTimer(run_every_secs, run_every_steps)
+    timer = tf.compat.v1.train.SecondOrStepTimer(run_every_secs, run_every_steps)
     return _EarlyStopping(estimator, should_stop_fn, timer)
 
 
 def stop_if_higher_hook(
-    estimator: Estimator, metric_name: str, threshold: float, *when: Any, **options: Any
-) -> Any:
-    """Stops once an evaluation's metric is above `threshold`.
+    estimator: Estimator,
+    metric_name: str,
+    threshold: float,
+    eval_dir: str | None = None,
+    min_steps: int = 0,
+    run_every_secs: float | None = 60,
+    run_every_steps: int | None = None,
+) -> Hook:
+    """Stops training once an evaluation's metric is above `threshold`.
 
-    All four hooks go on to take `eval_dir`, `min_steps` (earlier evaluations are passed over),
-    `run_every_secs` and `run_every_steps`.
+    Args:
+        estimator: The one that will train with the hook.
+        metric_name: A scalar among the results of `evaluate`.
+        threshold: The value to exceed.
+        eval_dir: Where the evaluations are recorded. Defaults to `estimator.eval_dir()`.
+        min_steps: Evaluations of earlier steps are ignored.
+        run_every_secs: How often to look. Pass `None` to use `run_every_steps`.
+        run_every_steps: How often to look, in steps.
+
+    Returns:
+        A hook for `Estimator.train` or `TrainSpec`.
 
     Example:
         `TrainSpec(input_fn, hooks=[stop_if_higher_hook(estimator, "accuracy", 0.95)])`
     """
 
-    def passed(values: dict[int, float]) -> bool:
-        return any(value > threshold for value in values.values())
+    def should_stop() -> bool:
+        history = _history(estimator, metric_name, eval_dir, min_steps)
+        return any(value > threshold for value in history.values())
 
-    return _watching(estimator, metric_name, passed, *when, **options)
+    return make_early_stopping_hook(estimator, should_stop, run_every_secs, run_every_steps)
 
 
 def stop_if_lower_hook(
-    estimator: Estimator, metric_name: str, threshold: float, *when: Any, **options: Any
-) -> Any:
-    """`stop_if_higher_hook`, for a metric that falls below `threshold`."""
+    estimator: Estimator,
+    metric_name: str,
+    threshold: float,
+    eval_dir: str | None = None,
+    min_steps: int = 0,
+    run_every_secs: float | None = 60,
+    run_every_steps: int | None = None,
+) -> Hook:
+    """Stops training once an evaluation's metric is below `threshold`.
 
-    def passed(values: dict[int, float]) -> bool:
-        return any(value < threshold for value in values.values())
+    The arguments and the result are those of `stop_if_higher_hook`.
 
-    return _watching(estimator, metric_name, passed, *when, **options)
+    Example:
+        `TrainSpec(input_fn, hooks=[stop_if_lower_hook(estimator, "loss", 0.01)])`
+    """
+
+    def should_stop() -> bool:
+        history = _history(estimator, metric_name, eval_dir, min_steps)
+        return any(value < threshold for value in history.values())
+
+    return make_early_stopping_hook(estimator, should_stop, run_every_secs, run_every_steps)
 
 
 def stop_if_no_increase_hook(
     estimator: Estimator,
     metric_name: str,
     max_steps_without_increase: int,
-    *when: Any,
-    **options: Any,
-) -> Any:
-    """Stops once a metric has gone that many steps without a new maximum."""
-    stalled = _stalled(operator.gt, max_steps_without_increase)
-    return _watching(estimator, metric_name, stalled, *when, **options)
+    eval_dir: str | None = None,
+    min_steps: int = 0,
+    run_every_secs: float | None = 60,
+    run_every_steps: int | None = None,
+) -> Hook:
+    """Stops training once a metric has gone `max_steps_without_increase` without a new maximum.
+
+    These are training steps, not evaluations. The other arguments and the result are those of
+    `stop_if_higher_hook`.
+
+    Example:
+        `TrainSpec(input_fn, hooks=[stop_if_no_increase_hook(estimator, "auc", 5000)])`
+    """
+
+    def should_stop() -> bool:
+        history = _history(estimator, metric_name, eval_dir, min_steps)
+        return _has_stalled(history, operator.gt, max_steps_without_increase)
+
+    return make_early_stopping_hook(estimator, should_stop, run_every_secs, run_every_steps)
 
 
 def stop_if_no_decrease_hook(
     estimator: Estimator,
     metric_name: str,
     max_steps_without_decrease: int,
-    *when: Any,
-    **options: Any,
-) -> Any:
-    """Stops once a metric has gone that many steps without a new minimum."""
-    stalled = _stalled(operator.lt, max_steps_without_decrease)
-    return _watching(estimator, metric_name, stalled, *when, **options)
-
-
-def _stalled(beats: Callable[[float, float], bool], patience: int) -> Callable[..., bool]:
-    def stalled(values: dict[int, float]) -> bool:
-        best = min(values, default=0)
-        for step, value in values.items():
-            if beats(value, values[best]) or (math.isnan(values[best]) and not math.isnan(value)):
-                best = step
-            if step - best >= patience:
-                return True
-        return False
-
-    return stalled
-
-
-def _watching(
-    estimator: Estimator,
-    metric_name: str,
-    rule: Callable[[dict[int, float]], bool],
     eval_dir: str | None = None,
     min_steps: int = 0,
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
-) -> Any:
+) -> Hook:
+    """Stops training once a metric has gone `max_steps_without_decrease` without a new minimum.
+
+    These are training steps, not evaluations. The other arguments and the result are those of
+    `stop_if_higher_hook`.
+
+    Example:
+        `TrainSpec(input_fn, hooks=[stop_if_no_decrease_hook(estimator, "loss", 5000)])`
+    """
+
     def should_stop() -> bool:
-        history = events.read_results(events.files_in(eval_dir or estimator.eval_dir()))
-        known = sorted({key for result in history.values() for key in result})
-        if known and metric_name not in known:
-            raise ValueError(f"metric_name must be one of {known}, got {metric_name!r}.")
-        recent = {step: result for step, result in history.items() if step >= min_steps}
-        return rule(
-            {s: result[metric_name] for s, result in recent.items() if metric_name in result}
-        )
+        history = _history(estimator, metric_name, eval_dir, min_steps)
+        return _has_stalled(history, operator.lt, max_steps_without_decrease)
 
     return make_early_stopping_hook(estimator, should_stop, run_every_secs, run_every_steps)
+
+
+def _history(
+    estimator: Estimator, metric_name: str, eval_dir: str | None, min_steps: int
+) -> dict[int, float]:
+    """The metric's value at each evaluated step from `min_steps` on, oldest first."""
+    evaluations = events.read_results(events.files_in(eval_dir or estimator.eval_dir()))
+    known = sorted({key for results in evaluations.values() for key in results})
+    if known and metric_name not in known:  # A misspelt name would otherwise never stop training.
+        raise ValueError(f"metric_name must be one of {known}, got {metric_name!r}.")
+    return {
+        step: results[metric_name]
+        for step, results in evaluations.items()
+        if step >= min_steps and metric_name in results
+    }
+
+
+def _has_stalled(
+    history: dict[int, float], is_better: Callable[[float, float], bool], patience: int
+) -> bool:
+    """Whether some evaluation came `patience` steps or more after the best one before it."""
+    best_step = min(history, default=0)
+    for step, value in history.items():
+        best = history[best_step]
+        # No comparison with NaN is true, so any number has to count as better than NaN.
+        if is_better(value, best) or (math.isnan(best) and not math.isnan(value)):
+            best_step = step
+        if step - best_step >= patience:
+            return True
+    return False
+
+
+class _EarlyStopping(Hook):  # type: ignore[misc]
+    """Asks `should_stop` on the chief, and passes its decision on to asynchronous workers.
+
+    They read a flag on the parameter servers. The flag is in no collection, so it is never saved,
+    and a job that stopped early can be started again.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        should_stop: Callable[[], bool],
+        timer: tf.compat.v1.train.SecondOrStepTimer,
+    ) -> None:
+        self._config, self._should_stop, self._timer = estimator.config, should_stop, timer
+
+    def begin(self) -> None:
+        self._timer.reset()
+        self._fetches = {"step": tf.compat.v1.train.get_global_step()}
+        self._clear_flag = self._set_flag = tf.no_op()
+        if self._config.num_ps_replicas:
+            flag = tf.compat.v1.Variable(False, name="stop_early", trainable=False, collections=[])
+            self._clear_flag, self._set_flag = flag.initializer, flag.assign(True)
+            # A worker may take its first step before the chief has initialized the flag.
+            exists = tf.compat.v1.is_variable_initialized(flag)
+            self._fetches["stopped"] = tf.cond(exists, flag.read_value, lambda: tf.constant(False))
+
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
+        if self._config.is_chief:
+            session.run(self._clear_flag)
+
+    def before_run(self, run_context: RunContext) -> tf.compat.v1.train.SessionRunArgs:
+        return tf.compat.v1.train.SessionRunArgs(self._fetches)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        step = run_values.results["step"]
+        if self._config.is_chief and self._timer.should_trigger_for_step(step):
+            self._timer.update_last_triggered_step(step)
+            if self._should_stop():
+                tf.get_logger().info("Stopping early at step %d.", step)
+                run_context.session.run(self._set_flag)
+                run_context.request_stop()
+        elif run_values.results.get("stopped"):
+            run_context.request_stop()

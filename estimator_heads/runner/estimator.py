@@ -1,28 +1,30 @@
 """`Estimator`: trains, evaluates, predicts with and exports a `model_fn`."""
 
 import copy
-import dataclasses
 import functools
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, validation
 from estimator_heads.checkpoints import finding
 from estimator_heads.export import atomic
-from estimator_heads.model_fn import call_model_fn
-from estimator_heads.runner import arguments, loops, saved_models, sessions
-from estimator_heads.runner.inputs import InputFn, check_input_fn
+from estimator_heads.export.outputs import Key
+from estimator_heads.export.receivers import ReceiverFn
+from estimator_heads.model_fn import ModelFn, call_model_fn, call_with_accepted
+from estimator_heads.runner import loops, saved_models, sessions
+from estimator_heads.runner.added_metrics import add_metrics as add_metrics
+from estimator_heads.runner.events import Results
+from estimator_heads.runner.hook_types import Listener
+from estimator_heads.runner.inputs import InputFn, Source, check_input_fn
 from estimator_heads.runner.models import Model, warm_source
-from estimator_heads.runner.run_config import RunConfig, one_model_dir
+from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
-from estimator_heads.specs.metric_ops import as_pairs
 from estimator_heads.specs.modes import ModeKeys
-from estimator_heads.validation import argument_names
+from estimator_heads.type_aliases import Features, Labels, Path
 
 _Self = TypeVar("_Self", bound="Estimator")
 
@@ -35,8 +37,10 @@ class Estimator:
             an `EstimatorSpec`.
         model_dir: For checkpoints and summaries. Defaults to the config's, or a temporary one.
         config: A `RunConfig`.
-        params: Copied for each call of `model_fn`, and of an `input_fn` that asks for it.
-        warm_start_from: A checkpoint, a SavedModel or `WarmStartSettings`.
+        params: Hyperparameters, usually a dict. Each call of `model_fn` or an `input_fn` that asks
+            for them gets a copy.
+        warm_start_from: A checkpoint, a SavedModel or `WarmStartSettings`. It gives the first
+            weights, as long as `model_dir` has no checkpoint.
 
     Example:
         `Estimator(model_fn, "runs/first").train(input_fn, steps=1000).evaluate(held_out_fn)`
@@ -44,22 +48,23 @@ class Estimator:
 
     def __init__(
         self,
-        model_fn: Callable[..., Any],
-        model_dir: atomic.Path | None = None,
+        model_fn: ModelFn,
+        model_dir: Path | None = None,
         config: RunConfig | None = None,
         params: Any = None,
-        warm_start_from: atomic.Path | WarmStartSettings | None = None,
+        warm_start_from: Path | WarmStartSettings | None = None,
     ) -> None:
         offered = ["features", "labels", "mode", "params", "config"]
-        arguments.check_function("model_fn", model_fn, offered)
-        taken = argument_names(model_fn)
-        for name in ["features", "params"] if params else ["features"]:
-            if name not in taken:
-                raise ValueError(f"model_fn must take {name}, got one that takes {taken}.")
+        validation.function("Estimator", "model_fn", model_fn, offered)
+        accepted = validation.argument_names(model_fn)
+        required = ["features", "params"] if params else ["features"]
+        for name in required:
+            if name not in accepted:
+                raise ValueError(f"model_fn must take {name}, got one that takes {accepted}.")
         if not isinstance(warm_start_from, tuple | None):
             warm_start_from = WarmStartSettings(os.fsdecode(warm_start_from))
         self._model_fn = model_fn
-        self._config = _completed(config or RunConfig(), model_dir)
+        self._config = sessions.completed_config(config or RunConfig(), model_dir)
         self._model_dir: str = self._config.model_dir
         self._params: Any = copy.deepcopy({} if params is None else params)
         self._warm_start_settings = warm_start_from
@@ -74,6 +79,7 @@ class Estimator:
 
     @property
     def params(self) -> Any:
+        """A copy of the hyperparameters."""
         with compat.eager_mode():  # Copying a Keras object reads its variables.
             return copy.deepcopy(self._params)
 
@@ -83,13 +89,16 @@ class Estimator:
         return self._call_model_fn
 
     def latest_checkpoint(self) -> str | None:
+        """The path of the newest checkpoint that is whole, or `None` if there is none yet."""
         return finding.last_whole(self.model_dir)
 
     def get_variable_names(self) -> list[str]:
-        return [name for name, _ in tf.train.list_variables(self.__trained())]
+        """The names of the variables in the latest checkpoint."""
+        return [name for name, _ in tf.train.list_variables(self.__required_checkpoint())]
 
     def get_variable_value(self, name: str) -> Any:
-        return tf.train.load_variable(self.__trained(), name)
+        """A variable of the latest checkpoint, as a NumPy array or scalar."""
+        return tf.train.load_variable(self.__required_checkpoint(), name)
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where `evaluate(name=name)` writes its summaries."""
@@ -101,19 +110,28 @@ class Estimator:
         hooks: Hooks = None,
         steps: int | None = None,
         max_steps: int | None = None,
-        saving_listeners: Iterable[Any] | None = None,
+        saving_listeners: Iterable[Listener] | None = None,
     ) -> _Self:
-        """Trains for `steps` more steps, or up to step `max_steps`, or until the input ends.
+        """Trains from the latest checkpoint until a limit, a hook or the end of the input.
 
-        `input_fn` may take `mode`, `params`, `config` and, under a strategy, `input_context`. It
-        returns a dataset of `(features, labels)`, or those tensors.
+        Args:
+            input_fn: Takes any of `mode`, `params`, `config` and, under a strategy,
+                `input_context`. Returns a dataset of `(features, labels)`, or those tensors.
+            hooks: `SessionRunHook`s.
+            steps: How many more steps to train for.
+            max_steps: The global step at which to stop. It cannot be given with `steps`.
+            saving_listeners: `CheckpointSaverListener`s, which are called around each save.
+
+        Returns:
+            This Estimator, so that calls can be chained.
         """
         if steps is not None and max_steps is not None:
             raise ValueError(f"train takes steps or max_steps, got {steps} and {max_steps}.")
-        arguments.check_number("steps", steps, at_least=1)
-        arguments.check_number("max_steps", max_steps, at_least=1)
+        validation.optional_number("Estimator.train", "steps", steps, least=1)
+        validation.optional_number("Estimator.train", "max_steps", max_steps, least=1)
         hooks, listeners = list(read_hooks(hooks)), list(saving_listeners or ())
-        if not all(isinstance(x, tf.compat.v1.train.CheckpointSaverListener) for x in listeners):
+        listener_class = tf.compat.v1.train.CheckpointSaverListener
+        if not all(isinstance(listener, listener_class) for listener in listeners):
             raise TypeError(f"saving_listeners must be CheckpointSaverListeners, got {listeners}.")
         model = self.__model(ModeKeys.TRAIN)
         if max_steps is not None and finding.step_of(model.checkpoint) >= max_steps:
@@ -123,7 +141,7 @@ class Estimator:
             hooks.append(tf.compat.v1.train.StopAtStepHook(steps, max_steps))
         if self.config.train_distribute:
             sessions.start_server(self.config)
-        loops.train(model, self.__source(input_fn, ModeKeys.TRAIN), hooks, listeners)
+        loops.train(model, self.__bound_input_fn(input_fn, ModeKeys.TRAIN), hooks, listeners)
         return self
 
     def evaluate(
@@ -131,79 +149,115 @@ class Estimator:
         input_fn: InputFn,
         steps: int | None = None,
         hooks: Hooks = None,
-        checkpoint_path: atomic.Path | None = None,
+        checkpoint_path: Path | None = None,
         name: str | None = None,
-    ) -> dict[str, Any]:
-        """The metrics, `loss` and `global_step` over `steps` batches or the whole input."""
-        arguments.check_number("steps", steps, at_least=1)
+    ) -> Results:
+        """Computes the model's metrics, and records them for TensorBoard.
+
+        Args:
+            input_fn: As for `train`.
+            steps: How many batches to evaluate. `None` evaluates until the input ends.
+            hooks: `SessionRunHook`s.
+            checkpoint_path: The checkpoint to evaluate. Defaults to the latest.
+            name: Keeps this evaluation's summaries apart from others', in `eval_dir(name)`.
+
+        Returns:
+            The metrics by name, `loss`, which is the mean over the batches, and `global_step`.
+        """
+        validation.optional_number("Estimator.evaluate", "steps", steps, least=1)
         model = self.__model(ModeKeys.EVAL, checkpoint_path)
-        source_fn = self.__source(input_fn, model.mode)
+        source_fn = self.__bound_input_fn(input_fn, model.mode)
         return loops.evaluate(model, source_fn, steps, read_hooks(hooks), self.eval_dir(name))
 
     def predict(
         self,
         input_fn: InputFn,
-        predict_keys: Collection[Any] | None = None,
+        predict_keys: Collection[Key] | None = None,
         hooks: Hooks = None,
-        checkpoint_path: atomic.Path | None = None,
+        checkpoint_path: Path | None = None,
         yield_single_examples: bool = True,
     ) -> Iterator[Any]:
-        """Yields the predictions of each example, or of each batch. Labels are dropped."""
+        """Computes predictions lazily, until the input ends.
+
+        Args:
+            input_fn: As for `train`. Any labels that it gives are dropped.
+            predict_keys: Which predictions to compute, if they are a dict. Defaults to all.
+            hooks: `SessionRunHook`s.
+            checkpoint_path: The checkpoint to predict with. Defaults to the latest.
+            yield_single_examples: Whether to split each batch into its rows.
+
+        Yields:
+            A NumPy array, or a dict of them, for each example, or `[batch, ...]` for each batch.
+        """
         model = self.__model(ModeKeys.PREDICT, checkpoint_path)
-        source_fn = self.__source(input_fn, model.mode)
+        source_fn = self.__bound_input_fn(input_fn, model.mode)
         for batch in loops.predict(model, source_fn, predict_keys, read_hooks(hooks)):
-            yield from loops.rows(batch) if yield_single_examples else [batch]
+            if yield_single_examples:
+                yield from loops.rows(batch)
+            else:
+                yield batch
 
     def export_saved_model(
         self,
-        export_dir_base: atomic.Path,
-        serving_input_receiver_fn: Callable[[], Any],
-        assets_extra: Mapping[str, Any] | None = None,
+        export_dir_base: Path,
+        serving_input_receiver_fn: ReceiverFn,
+        assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
-        checkpoint_path: atomic.Path | None = None,
+        checkpoint_path: Path | None = None,
         experimental_mode: str = ModeKeys.PREDICT,
     ) -> bytes:
-        """Writes a SavedModel to a new numbered directory, whole or not at all, and returns that.
+        """Writes a SavedModel, which appears whole or not at all.
 
-        `assets_extra` maps names under `assets.extra` to the files to copy there.
+        Args:
+            export_dir_base: Gets a new subdirectory, named for the time.
+            serving_input_receiver_fn: Takes no arguments, and returns a `ServingInputReceiver`.
+            assets_extra: Files to copy, as `{path within assets.extra: source}`.
+            as_text: Whether to write the graph as text.
+            checkpoint_path: The checkpoint to export. Defaults to the latest, or the warm start's.
+            experimental_mode: Only `ModeKeys.PREDICT` is supported.
+
+        Returns:
+            The path of the new subdirectory, as bytes.
         """
-        other_mode = experimental_mode != ModeKeys.PREDICT and experimental_mode
-        arguments.refuse("experimental_mode", other_mode, "Only predictions are exported.")
+        if experimental_mode != ModeKeys.PREDICT:
+            advice = "Only predictions are exported."
+            validation.unsupported("Estimator", "experimental_mode", experimental_mode, advice)
         return self.export_savedmodel(
             export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path, True
         )
 
     def export_savedmodel(
         self,
-        export_dir_base: atomic.Path,
-        serving_input_receiver_fn: Callable[[], Any],
-        assets_extra: Mapping[str, Any] | None = None,
+        export_dir_base: Path,
+        serving_input_receiver_fn: ReceiverFn,
+        assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
-        checkpoint_path: atomic.Path | None = None,
+        checkpoint_path: Path | None = None,
         strip_default_attrs: bool = False,
     ) -> bytes:
-        """`export_saved_model` under its old name."""
-        arguments.check_function("serving_input_receiver_fn", serving_input_receiver_fn, [])
+        """`export_saved_model` under its old name, which keeps ops' default attributes."""
+        validation.function("Estimator", "serving_input_receiver_fn", serving_input_receiver_fn, [])
         checkpoint = checkpoint_path or self.latest_checkpoint()
         if checkpoint is None and self._warm_start_settings:
             source = warm_source(self._warm_start_settings)
             checkpoint = finding.last_whole(source) if tf.io.gfile.isdir(source) else source
-        model = self.__model(ModeKeys.PREDICT, checkpoint or self.__trained())
+        model = self.__model(ModeKeys.PREDICT, checkpoint or self.__required_checkpoint())
         directory = atomic.next_version(export_dir_base)
         with atomic.publishing(directory, assets_extra) as staging:
-            options = (as_text, strip_default_attrs)
-            saved_models.write(model, staging, serving_input_receiver_fn, *options)
+            saved_models.write(
+                model, staging, serving_input_receiver_fn, as_text, strip_default_attrs
+            )
         tf.get_logger().info("Exported %s to %s.", model.checkpoint, directory)
         return os.fsencode(directory)
 
-    # Mangled, because subclasses use such names for their own methods.
+    # The next three have two underscores so that they cannot clash with a subclass's own methods.
 
-    def __trained(self) -> str:
+    def __required_checkpoint(self) -> str:
         if (checkpoint := self.latest_checkpoint()) is None:
             raise ValueError(f"model_dir must hold a checkpoint, got none in {self.model_dir}.")
         return checkpoint
 
-    def __model(self, mode: str, checkpoint_path: atomic.Path | None = None) -> Model:
+    def __model(self, mode: str, checkpoint_path: Path | None = None) -> Model:
         checkpoint = os.fsdecode(checkpoint_path) if checkpoint_path else self.latest_checkpoint()
         if checkpoint and tf.io.gfile.isdir(checkpoint):
             raise ValueError(
@@ -211,60 +265,32 @@ class Estimator:
                 f"got the directory {checkpoint}."
             )
         if mode != ModeKeys.TRAIN and not (checkpoint or self._warm_start_settings):
-            sessions.warn_untrained(self.model_dir)
+            validation.warn(
+                f"There is no checkpoint in {self.model_dir}: these results come from UNTRAINED "
+                "weights."
+            )
         spec_fn = functools.partial(self._call_model_fn, mode=mode, config=self.config)
         return Model(mode, spec_fn, self.config, checkpoint, self._warm_start_settings)
 
-    def __source(self, input_fn: InputFn, mode: str) -> Callable[..., Any]:
+    def __bound_input_fn(self, input_fn: InputFn, mode: str) -> InputFn:
         check_input_fn(input_fn)
         return functools.partial(self._call_input_fn, input_fn, mode)
 
     def _params_for(self, mode: str) -> Any:
+        """What a function gets as `params`. `TPUEstimator` adds the mode's batch size."""
         return self.params
 
-    def _call_input_fn(self, input_fn: InputFn, mode: str, input_context: Any = None) -> Any:
-        offered = {"mode": mode, "params": self._params_for(mode), "config": self.config}
-        return arguments.call(input_fn, **offered, input_context=input_context)
+    def _call_input_fn(
+        self, input_fn: InputFn, mode: str, input_context: tf.distribute.InputContext | None = None
+    ) -> Source:
+        params = self._params_for(mode)
+        return call_with_accepted(
+            input_fn, mode=mode, params=params, config=self.config, input_context=input_context
+        )
 
-    def _call_model_fn(self, features: Any, labels: Any, mode: str, config: Any) -> EstimatorSpec:
+    def _call_model_fn(
+        self, features: Features, labels: Labels, mode: str, config: RunConfig
+    ) -> EstimatorSpec:
         spec = call_model_fn(self._model_fn, features, labels, mode, self._params_for(mode), config)
+        # A spec for another mode serves, provided that it has what this mode needs.
         return spec if spec.mode == mode else EstimatorSpec(mode, *spec[1:])
-
-
-def _completed(config: Any, model_dir: atomic.Path | None) -> RunConfig:
-    """The config with a directory and session settings."""
-    if isinstance(config, compat.estimator_class("RunConfig", RunConfig)) and compat.HAS_ESTIMATOR:
-        names = [field.name for field in dataclasses.fields(RunConfig)]
-        settings: dict[str, Any] = {name: getattr(config, name, None) for name in names}
-        config = RunConfig(**settings)
-    if not isinstance(config, RunConfig):
-        raise ValueError(f"config must be a RunConfig, got {config!r}.")
-    if not (directory := one_model_dir(model_dir, config.model_dir)):
-        directory = tempfile.mkdtemp()
-        tf.get_logger().warning("No model_dir was given, so the model goes to %s.", directory)
-    return config.replace(model_dir=directory, session_config=sessions.session_config(config))
-
-
-def add_metrics(estimator: Estimator, metric_fn: Callable[..., Mapping[str, Any]]) -> Estimator:
-    """An Estimator of the same model and directory that evaluates more metrics.
-
-    `metric_fn` takes any of `features`, `labels`, `predictions` and `config`.
-
-    Example:
-        `add_metrics(estimator, lambda labels: {"mean": tf.compat.v1.metrics.mean(labels)})`
-    """
-    arguments.check_function(
-        "metric_fn", metric_fn, ["features", "labels", "predictions", "config"]
-    )
-
-    def model_fn(features: Any, labels: Any, mode: str, params: Any, config: Any) -> EstimatorSpec:
-        spec = estimator.model_fn(features, labels, mode, config)
-        if mode != ModeKeys.EVAL:
-            return spec
-        offered = {"features": features, "labels": labels, "predictions": spec.predictions}
-        added = as_pairs(arguments.call(metric_fn, **offered, config=config))
-        return spec._replace(eval_metric_ops=spec.eval_metric_ops | added)
-
-    extended = copy.copy(estimator)
-    extended._model_fn = model_fn
-    return extended

@@ -10,6 +10,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 Results = dict[str, Any]
+"""What an evaluation found: its metrics by name, `loss` and `global_step`."""
 
 
 def writer_for(directory: str) -> tf.compat.v1.summary.FileWriter:
@@ -24,6 +25,7 @@ def writer_for(directory: str) -> tf.compat.v1.summary.FileWriter:
 
 
 def files_in(directory: str) -> list[str]:
+    """The event files of a directory, which need not exist."""
     names = tf.io.gfile.listdir(directory) if tf.io.gfile.isdir(directory) else []
     return [os.path.join(directory, name) for name in names if ".tfevents." in name]
 
@@ -33,10 +35,7 @@ def write_results(directory: str, results: Mapping[str, Any], checkpoint: str | 
     summary = tf.compat.v1.Summary()
     for key, value in results.items():
         if isinstance(value, bytes):
-            with contextlib.suppress(DecodeError):
-                for index, part in enumerate(tf.compat.v1.Summary.FromString(value).value):
-                    part.tag = f"{key}/{index}"
-                    summary.value.append(part)
+            _add_serialized(summary, key, value)
         elif isinstance(value, np.ndarray):
             summary.value.add(tag=key, tensor=tf.make_tensor_proto(value))
         elif isinstance(value, np.number) and key != "global_step":
@@ -50,8 +49,16 @@ def write_results(directory: str, results: Mapping[str, Any], checkpoint: str | 
     writer.flush()
 
 
+def _add_serialized(summary: tf.compat.v1.Summary, key: str, serialized: bytes) -> None:
+    """Adds the values of a metric that is itself a summary. Any other string is left out."""
+    with contextlib.suppress(DecodeError):
+        for index, part in enumerate(tf.compat.v1.Summary.FromString(serialized).value):
+            part.tag = f"{key}/{index}"
+            summary.value.append(part)
+
+
 def read_results(files: Iterable[str]) -> dict[int, Results]:
-    """The numbers of each evaluation, by global step, in order."""
+    """The scalar results of each evaluation in these event files, by global step, oldest first."""
     results: dict[int, Results] = {}
     for file in sorted(files):
         with contextlib.suppress(tf.errors.DataLossError):  # A killed process left half an event.

@@ -3,25 +3,28 @@
 import abc
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.export import atomic
-from estimator_heads.runner import arguments, events
+from estimator_heads.export.receivers import ReceiverFn
+from estimator_heads.runner import events
 from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.events import Results
+from estimator_heads.type_aliases import Path
 
-ReceiverFn = Callable[[], Any]
 _UNNAMED_EVALUATION = "eval/*.tfevents.*"
 
 
 class Exporter(abc.ABC):
-    """What `EvalSpec` takes as `exporters`. Each gets the directory `export/<name>`."""
+    """The base of what `EvalSpec` takes as `exporters`. Subclass it for a policy of your own."""
 
     @property
     @abc.abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The exports go to `<model_dir>/export/<name>`."""
 
     @abc.abstractmethod
     def export(
@@ -32,25 +35,37 @@ class Exporter(abc.ABC):
         eval_result: Results,
         is_the_final_export: bool,
     ) -> bytes | None:
-        """The directory of the new export, or `None` if this checkpoint gets none."""
+        """Exports a checkpoint that has just been evaluated, if it is wanted.
+
+        Args:
+            estimator: The one that was evaluated.
+            export_path: The directory under which this exporter's versions go.
+            checkpoint_path: The checkpoint that was evaluated.
+            eval_result: What `evaluate` returned for it.
+            is_the_final_export: Whether training has ended.
+
+        Returns:
+            The directory of the new export, or `None` if this checkpoint gets none.
+        """
 
 
-class _SavedModels(Exporter):
-    """Exports the checkpoints that a subclass `_wants`, and keeps the newest exports."""
+class _SavedModelExporter(Exporter):
+    """Exports the checkpoints that `_should_export` accepts, and deletes the oldest exports."""
 
     def __init__(
         self,
         name: str,
         serving_input_receiver_fn: ReceiverFn,
-        assets_extra: Mapping[str, Any] | None = None,
+        assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
         exports_to_keep: int | None = 5,
     ) -> None:
-        arguments.check_function("serving_input_receiver_fn", serving_input_receiver_fn, [])
-        arguments.check_number("exports_to_keep", exports_to_keep, at_least=1)
-        self._name, self._keep = name, exports_to_keep
-        self._receiver_fn = serving_input_receiver_fn
-        self._options: dict[str, Any] = {"assets_extra": assets_extra, "as_text": as_text}
+        owner = type(self).__name__
+        validation.function(owner, "serving_input_receiver_fn", serving_input_receiver_fn, [])
+        validation.optional_number(owner, "exports_to_keep", exports_to_keep, least=1)
+        self._name, self._receiver_fn = name, serving_input_receiver_fn
+        self._assets_extra, self._as_text = assets_extra, as_text
+        self._exports_to_keep = exports_to_keep
 
     @property
     def name(self) -> str:
@@ -64,29 +79,45 @@ class _SavedModels(Exporter):
         eval_result: Results,
         is_the_final_export: bool,
     ) -> bytes | None:
-        if not self._wants(estimator, export_path, eval_result, is_the_final_export):
+        if not self._should_export(estimator, export_path, eval_result, is_the_final_export):
             return None
         path = estimator.export_saved_model(
-            export_path, self._receiver_fn, checkpoint_path=checkpoint_path, **self._options
+            export_path,
+            self._receiver_fn,
+            assets_extra=self._assets_extra,
+            as_text=self._as_text,
+            checkpoint_path=checkpoint_path,
         )
-        for old in atomic.versions(export_path)[: -self._keep] if self._keep else ():
-            atomic.withdraw(old)
+        if self._exports_to_keep is not None:
+            for old in atomic.versions(export_path)[: -self._exports_to_keep]:
+                atomic.withdraw(old)
         return path
 
-    def _wants(self, estimator: Estimator, path: str, result: Results, is_final: bool) -> bool:
+    def _should_export(
+        self, estimator: Estimator, path: str, result: Results, is_final: bool
+    ) -> bool:
         return True
 
 
-class LatestExporter(_SavedModels):
-    """Exports every evaluated checkpoint, and keeps the last `exports_to_keep` exports.
+class LatestExporter(_SavedModelExporter):
+    """Exports every evaluated checkpoint, and keeps the newest exports.
+
+    Args:
+        name: The exports go to `<model_dir>/export/<name>`.
+        serving_input_receiver_fn: As for `Estimator.export_saved_model`.
+        assets_extra: Files to copy, as `{path within assets.extra: source}`.
+        as_text: Whether to write the graph as text.
+        exports_to_keep: Older exports are deleted. `None` keeps them all.
 
     Example:
         `EvalSpec(held_out_fn, exporters=[LatestExporter("latest", receiver_fn)])`
     """
 
 
-class FinalExporter(_SavedModels):
+class FinalExporter(_SavedModelExporter):
     """Exports the last checkpoint of training.
+
+    The arguments are those of `LatestExporter`. No export is ever deleted.
 
     Example:
         `EvalSpec(held_out_fn, exporters=[FinalExporter("final", receiver_fn)])`
@@ -96,12 +127,14 @@ class FinalExporter(_SavedModels):
         self,
         name: str,
         serving_input_receiver_fn: ReceiverFn,
-        assets_extra: Mapping[str, Any] | None = None,
+        assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
     ) -> None:
         super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, None)
 
-    def _wants(self, estimator: Estimator, path: str, result: Results, is_final: bool) -> bool:
+    def _should_export(
+        self, estimator: Estimator, path: str, result: Results, is_final: bool
+    ) -> bool:
         return is_final
 
 
@@ -109,10 +142,20 @@ def _has_lower_loss(best_eval_result: Results, current_eval_result: Results) -> 
     return bool(current_eval_result["loss"] < best_eval_result["loss"])
 
 
-class BestExporter(_SavedModels):
-    """Exports a checkpoint if `compare_fn(best_eval_result, current_eval_result)` prefers it.
+class BestExporter(_SavedModelExporter):
+    """Exports each checkpoint whose evaluation is the best so far.
 
-    The default prefers a lower loss. After a restart, the best so far is read from the event files.
+    Args:
+        name: The exports go to `<model_dir>/export/<name>`.
+        serving_input_receiver_fn: As for `Estimator.export_saved_model`. It must be given.
+        event_file_pattern: The event files, relative to `model_dir`, from which the best result so
+            far is read after a restart. The default also finds those of an `EvalSpec` with a name.
+            With `None`, a restart forgets the best result.
+        compare_fn: Takes `best_eval_result` and `current_eval_result`, and returns whether the
+            current one is better. The default prefers a lower loss.
+        assets_extra: Files to copy, as `{path within assets.extra: source}`.
+        as_text: Whether to write the graph as text.
+        exports_to_keep: Older exports are deleted. `None` keeps them all.
 
     Example:
         `EvalSpec(held_out_fn, exporters=[BestExporter("best", receiver_fn)])`
@@ -121,33 +164,39 @@ class BestExporter(_SavedModels):
     def __init__(
         self,
         name: str = "best_exporter",
-        serving_input_receiver_fn: Any = None,
+        serving_input_receiver_fn: ReceiverFn | None = None,
         event_file_pattern: str | None = _UNNAMED_EVALUATION,
         compare_fn: Callable[[Results, Results], bool] = _has_lower_loss,
-        assets_extra: Mapping[str, Any] | None = None,
+        assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
         exports_to_keep: int | None = 5,
     ) -> None:
-        super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, exports_to_keep)
+        receiver_fn = cast(ReceiverFn, serving_input_receiver_fn)  # The base class refuses `None`.
+        super().__init__(name, receiver_fn, assets_extra, as_text, exports_to_keep)
         self._pattern, self._is_better = event_file_pattern, compare_fn
-        self._best: dict[str, Results] = {}  # By export path.
+        self._best_by_path: dict[str, Results] = {}
 
-    def _wants(self, estimator: Estimator, path: str, result: Results, is_final: bool) -> bool:
-        if path not in self._best and atomic.versions(path):
+    def _should_export(
+        self, estimator: Estimator, path: str, result: Results, is_final: bool
+    ) -> bool:
+        if path not in self._best_by_path and atomic.versions(path):
+            # An earlier process made these exports, so replay the evaluations that it recorded.
             for earlier in self._history(estimator, result).values():
                 if earlier["global_step"] != result["global_step"]:
-                    self._improves(path, earlier)
-        return self._improves(path, result)
+                    self._record_if_best(path, earlier)
+        return self._record_if_best(path, result)
 
-    def _improves(self, path: str, result: Results) -> bool:
-        if math.isnan(result.get("loss", 0)):  # Nothing could ever beat it.
+    def _record_if_best(self, path: str, result: Results) -> bool:
+        """Returns whether the result is the best so far, and remembers it if so."""
+        if math.isnan(result.get("loss", 0)):  # No later loss would compare as lower than NaN.
             return False
-        if path in self._best and not self._is_better(self._best[path], result):
+        if path in self._best_by_path and not self._is_better(self._best_by_path[path], result):
             return False
-        self._best[path] = result
+        self._best_by_path[path] = result
         return True
 
     def _history(self, estimator: Estimator, result: Results) -> dict[int, Results]:
+        """The recorded evaluations of the series that `result` belongs to, by step."""
         if not self._pattern:
             return {}
         if self._pattern == _UNNAMED_EVALUATION:

@@ -1,48 +1,53 @@
 """The session loops that train, evaluate and predict."""
 
 import contextlib
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.export.outputs import Key
 from estimator_heads.runner import checkpoints, events, sessions, strategies
+from estimator_heads.runner.hook_types import Listener, Scaffold
+from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.models import Model
 from estimator_heads.runner.run_config import RunConfig
-from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.estimator_spec import EstimatorSpec, PredictionTensors
+from estimator_heads.type_aliases import Hook
 
 _train = tf.compat.v1.train
-SourceFn = Callable[..., Any]
 
 
 def train(
-    model: Model, source_fn: SourceFn, hooks: Sequence[Any], listeners: Sequence[Any]
+    model: Model, source_fn: InputFn, hooks: Sequence[Hook], listeners: Sequence[Listener]
 ) -> None:
     """Trains until a hook or the end of the input stops it."""
     config = model.config
     with model.new_graph(), contextlib.ExitStack() as stack:
         spec, input_hooks = model.build(source_fn)
         scaffold = sessions.scaffold_for(spec.scaffold, config)
-        # The loss is checked before any hook can save.
+        # Hooks run in this order, so a NaN loss is noticed before any of them can save.
         hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *hooks, *spec.training_hooks]
         if config.is_chief:
             hooks += spec.training_chief_hooks
         hooks += _reporting_hooks(config, spec, scaffold)
+        # A program's own `CheckpointSaverHook` takes the place of ours.
         own_saver = next((h for h in hooks if isinstance(h, _train.CheckpointSaverHook)), None)
-        saves = config.save_checkpoints_steps or config.save_checkpoints_secs
-        if listeners and not (own_saver or saves):
+        save_interval = config.save_checkpoints_steps or config.save_checkpoints_secs
+        if listeners and not (own_saver or save_interval):
             raise ValueError(
                 "saving_listeners and train_and_evaluate need checkpoints, got a RunConfig with "
                 "neither save_checkpoints_steps nor save_checkpoints_secs."
             )
-        listeners = [checkpoints.RefuseDiverged(), *(listeners if config.is_chief else ())]
+        chief_listeners = listeners if config.is_chief else ()
+        listeners = [checkpoints.RefuseDiverged(), *chief_listeners]
         if own_saver:
             stack.enter_context(compat.with_listeners(own_saver, listeners))
-        elif saves and (config.is_chief or config.train_distribute):
+        elif save_interval and (config.is_chief or config.train_distribute):
             hooks.append(checkpoints.SaveCheckpoints(config, scaffold, listeners))
-        hooks.append(strategies.StopTogether())
+        hooks.append(strategies.StopTogether())  # Last, to see every other hook's request to stop.
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
         loss = None
@@ -55,7 +60,8 @@ def train(
         tf.get_logger().info("The last step's loss was %s.", loss)
 
 
-def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Any) -> list[Any]:
+def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Scaffold) -> list[Hook]:
+    """The hooks that log the loss and the speed, and write summaries."""
     summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
     if not any(summary.op.name == "loss" for summary in summaries):
         tf.compat.v1.summary.scalar("loss", spec.loss)
@@ -71,22 +77,28 @@ def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Any) -> l
 
 
 def evaluate(
-    model: Model, source_fn: SourceFn, steps: int | None, hooks: Sequence[Any], directory: str
+    model: Model, source_fn: InputFn, steps: int | None, hooks: Sequence[Hook], directory: str
 ) -> events.Results:
-    """The metrics, the mean of the batches' losses, and the global step."""
+    """Returns the metrics, the mean of the batches' losses and the global step.
+
+    They are also written to an event file in `directory`.
+    """
     with model.new_graph():
         spec, input_hooks = model.build(source_fn)
-        if taken := sorted(spec.eval_metric_ops.keys() & {"loss", "global_step"}):
-            raise ValueError(f"eval_metric_ops must leave {taken} to the Estimator; rename them.")
+        if reserved := sorted(spec.eval_metric_ops.keys() & {"loss", "global_step"}):
+            raise ValueError(
+                f"eval_metric_ops must leave {reserved} to the Estimator. Rename them."
+            )
         metrics = {**spec.eval_metric_ops, "loss": tf.compat.v1.metrics.mean(spec.loss)}
         values = {key: value for key, (value, _) in metrics.items()}
         update = tf.group([update for _, update in metrics.values()])
         final = _train.FinalOpsHook(values | {"global_step": _train.get_global_step()})
         hooks = [*input_hooks, *hooks, *spec.evaluation_hooks, final]
         batches = 0
-        with sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks) as run:
-            while (steps is None or batches < steps) and not run.should_stop():
-                run.run(update)
+        session = sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks)
+        with session:
+            while (steps is None or batches < steps) and not session.should_stop():
+                session.run(update)
                 batches += 1
         if not batches:
             raise ValueError("evaluate needs at least one batch from input_fn, got none.")
@@ -98,20 +110,25 @@ def evaluate(
 
 
 def predict(
-    model: Model, source_fn: SourceFn, keys: Collection[Any] | None, hooks: Sequence[Any]
+    model: Model, source_fn: InputFn, keys: Collection[Key] | None, hooks: Sequence[Hook]
 ) -> Iterator[Any]:
-    """Batches of predictions. Between two of them the caller is outside the graph."""
+    """Yields batches of predictions.
+
+    Hooks need the model's graph to be the default one, but the caller's code between two batches
+    must not run in it. So the graph is entered anew for each batch.
+    """
     with model.new_graph() as graph:
         spec, input_hooks = model.build(source_fn)
     hooks = [*input_hooks, *hooks, *spec.prediction_hooks]
-    fetches = spec.predictions if keys is None else _chosen(spec.predictions, keys)
+    fetches = spec.predictions if keys is None else _select_predictions(spec.predictions, keys)
 
-    def run() -> Generator[Any, None, None]:
-        with sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks) as run:
-            while not run.should_stop():
-                yield run.run(fetches)
+    def run_session() -> Generator[Any, None, None]:
+        session = sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks)
+        with session:
+            while not session.should_stop():
+                yield session.run(fetches)
 
-    batches = run()
+    batches = run_session()
     try:
         while True:
             with graph.as_default():
@@ -124,7 +141,9 @@ def predict(
             batches.close()
 
 
-def _chosen(predictions: Any, keys: Collection[Any]) -> dict[Any, Any]:
+def _select_predictions(
+    predictions: PredictionTensors, keys: Collection[Key]
+) -> dict[Key, tf.Tensor]:
     known = list(predictions) if isinstance(predictions, dict) else []
     # As in `tf.estimator`, a key that matches nothing is allowed beside one that does.
     wanted = [keys] if isinstance(keys, str) else keys
@@ -134,11 +153,9 @@ def _chosen(predictions: Any, keys: Collection[Any]) -> dict[Any, Any]:
 
 
 def rows(batch: Any) -> Iterator[Any]:
-    """The predictions of each example in a batch."""
+    """Splits a batch of predictions, an array or a dict of them, into those of each example."""
     named = batch if isinstance(batch, dict) else {"predictions": batch}
-    sizes = {
-        key: len(v) if isinstance(v, np.ndarray) and v.ndim else None for key, v in named.items()
-    }
+    sizes = {key: _batch_size(value) for key, value in named.items()}
     if len(set(sizes.values())) != 1 or None in sizes.values():
         raise ValueError(
             f"Predictions must be dense and share a batch size, got sizes {sizes}. Pass "
@@ -146,3 +163,8 @@ def rows(batch: Any) -> Iterator[Any]:
         )
     for row in zip(*named.values(), strict=True):
         yield dict(zip(named, row, strict=True)) if isinstance(batch, dict) else row[0]
+
+
+def _batch_size(value: object) -> int | None:
+    """The length of a dense array, and `None` for a scalar or a sparse or ragged value."""
+    return len(value) if isinstance(value, np.ndarray) and value.ndim else None

@@ -1,10 +1,8 @@
 """Writes a model's prediction graph and a checkpoint's weights as a SavedModel."""
 
-from collections.abc import Callable
-from typing import Any
-
 import tensorflow as tf
 
+from estimator_heads.export.receivers import ReceiverFn
 from estimator_heads.export.signatures import DEFAULT_KEY, build_all_signature_defs
 from estimator_heads.runner.models import Model
 
@@ -14,10 +12,11 @@ _v1 = tf.compat.v1
 def write(
     model: Model,
     directory: str,
-    receiver_fn: Callable[[], Any],
+    receiver_fn: ReceiverFn,
     as_text: bool,
     strip_default_attrs: bool,
 ) -> None:
+    """Writes the SavedModel into `directory`. See `Estimator.export_savedmodel`."""
     with model.new_graph(), _v1.Session(config=model.config.session_config) as session:
         receiver = receiver_fn()
         if not hasattr(receiver, "receiver_tensors"):
@@ -31,6 +30,7 @@ def write(
         if DEFAULT_KEY not in signatures:
             tf.get_logger().warning("The export has no %s, only %s.", DEFAULT_KEY, list(signatures))
         saver = spec.scaffold.saver or _v1.train.Saver(sharded=True)
+        # A server runs this op after loading, which fills the lookup tables.
         main_op = spec.scaffold.local_init_op
         if main_op is None:
             main_op = _v1.train.Scaffold.default_local_init_op()

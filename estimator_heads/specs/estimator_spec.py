@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -11,8 +11,12 @@ from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import with_default
 from estimator_heads.specs.metric_ops import as_pairs
 from estimator_heads.specs.modes import ModeKeys, check_mode
+from estimator_heads.type_aliases import Hook
 
-Hooks = Iterable[tf.compat.v1.train.SessionRunHook] | None
+Hooks: TypeAlias = Iterable[Hook] | None
+
+PredictionTensors: TypeAlias = tf.Tensor | Mapping[Any, tf.Tensor]
+"""One tensor `[batch, ...]`, or a dict of them. A `MultiHead`'s keys may be tuples."""
 
 _Fields = collections.namedtuple(
     "_Fields",

@@ -1,14 +1,22 @@
 """`TPUEstimator` and its settings, for running such programs on a CPU or GPU."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.model_fn import ModelFn
 from estimator_heads.runner import run_config
-from estimator_heads.runner.arguments import check_number, refuse
 from estimator_heads.runner.estimator import Estimator
+from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.type_aliases import Hook, Path
 
-_ROUTES = (
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_TPU_ADVICE = (
     "This TPUEstimator runs on CPUs and GPUs. To reach a TPU, use TensorFlow 2.15's own "
     "TPUEstimator, or eh.training under tf.distribute.TPUStrategy."
 )
@@ -21,7 +29,14 @@ class InputPipelineConfig:
 
 
 class TPUConfig(NamedTuple):
-    """How a TPU would be driven. As with `use_tpu=False` on 2.15, none of it applies elsewhere."""
+    """How a TPU would be driven.
+
+    The fields are kept for a program to read. None has any effect on a CPU or GPU, as with
+    `use_tpu=False` on TensorFlow 2.15.
+
+    Example:
+        `RunConfig(TPUConfig(iterations_per_loop=100))`
+    """
 
     iterations_per_loop: int | str = 2
     num_shards: int | None = None
@@ -29,15 +44,27 @@ class TPUConfig(NamedTuple):
     per_host_input_for_training: int = InputPipelineConfig.PER_HOST_V1
     tpu_job_name: str | None = None
     initial_infeed_sleep_secs: float | None = None
-    input_partition_dims: Any = None
+    input_partition_dims: Sequence[Any] | None = None
     eval_training_input_configuration: int = InputPipelineConfig.PER_HOST_V1
     experimental_host_call_every_n_steps: int = 1
     experimental_allow_per_host_v2_parallel_get_next: bool = False
-    experimental_feed_hook: Any = None
+    experimental_feed_hook: Hook | None = None
 
 
 class RunConfig(run_config.RunConfig):
-    """`eh.RunConfig` with a `tpu_config`. The arguments that address a TPU must be empty."""
+    """An `eh.RunConfig` with a `tpu_config`.
+
+    The keyword-only arguments are those of `eh.RunConfig`.
+
+    Args:
+        tpu_config: Defaults to `TPUConfig()`.
+        evaluation_master: Must be empty, since it would address a TPU.
+        master: Must be empty too.
+        cluster: Must be `None` too.
+
+    Example:
+        `RunConfig(TPUConfig(num_shards=8), model_dir="runs/first", save_checkpoints_steps=1000)`
+    """
 
     cluster = None
 
@@ -46,26 +73,80 @@ class RunConfig(run_config.RunConfig):
         tpu_config: TPUConfig | None = None,
         evaluation_master: str | None = None,
         master: str | None = None,
-        cluster: Any = None,
-        **kwargs: Any,
+        cluster: tf.distribute.cluster_resolver.ClusterResolver | None = None,
+        *,
+        model_dir: Path | None = None,
+        tf_random_seed: int | None = None,
+        save_summary_steps: int | None = 100,
+        save_checkpoints_steps: int | None = run_config.UNSET,
+        save_checkpoints_secs: float | None = run_config.UNSET,
+        session_config: tf.compat.v1.ConfigProto | None = None,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_every_n_hours: float | None = 10000,
+        log_step_count_steps: int | None = 100,
+        train_distribute: tf.distribute.Strategy | None = None,
+        device_fn: Callable[[tf.Operation], str] | None = None,
+        protocol: str | None = None,
+        eval_distribute: None = None,
+        experimental_distribute: None = None,
+        experimental_max_worker_delay_secs: float | None = None,
+        session_creation_timeout_secs: float = 7200,
+        checkpoint_save_graph_def: bool = True,
     ) -> None:
-        refuse("evaluation_master", evaluation_master, _ROUTES)
-        refuse("master", master, _ROUTES)
-        refuse("cluster", cluster, _ROUTES)
-        super().__init__(**kwargs)
+        validation.unsupported("RunConfig", "evaluation_master", evaluation_master, _TPU_ADVICE)
+        validation.unsupported("RunConfig", "master", master, _TPU_ADVICE)
+        validation.unsupported("RunConfig", "cluster", cluster, _TPU_ADVICE)
+        super().__init__(
+            model_dir=model_dir,
+            tf_random_seed=tf_random_seed,
+            save_summary_steps=save_summary_steps,
+            save_checkpoints_steps=save_checkpoints_steps,
+            save_checkpoints_secs=save_checkpoints_secs,
+            session_config=session_config,
+            keep_checkpoint_max=keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=keep_checkpoint_every_n_hours,
+            log_step_count_steps=log_step_count_steps,
+            train_distribute=train_distribute,
+            device_fn=device_fn,
+            protocol=protocol,
+            eval_distribute=eval_distribute,
+            experimental_distribute=experimental_distribute,
+            experimental_max_worker_delay_secs=experimental_max_worker_delay_secs,
+            session_creation_timeout_secs=session_creation_timeout_secs,
+            checkpoint_save_graph_def=checkpoint_save_graph_def,
+        )
         self.tpu_config = tpu_config or TPUConfig()
 
-    def replace(self, **changes: Any) -> "RunConfig":
-        tpu_config = changes.pop("tpu_config", self.tpu_config)
+    def replace(
+        self, *, tpu_config: TPUConfig = run_config.UNSET, **changes: "Unpack[run_config.Settings]"
+    ) -> "RunConfig":
+        """A copy with some settings changed, which may include `tpu_config`."""
         other = super().replace(**changes)
-        other.tpu_config = tpu_config
+        if tpu_config is not run_config.UNSET:
+            other.tpu_config = tpu_config
         return other
 
 
 class TPUEstimator(Estimator):
     """An `Estimator` that puts each mode's batch size in `params["batch_size"]`.
 
-    It needs `use_tpu=False`. `batch_axis` and `eval_on_tpu` matter only on a TPU.
+    It runs a program that was written for a TPU on a CPU or GPU.
+
+    Args:
+        model_fn: As for an `Estimator`. It may also return a `TPUEstimatorSpec`.
+        model_dir: As for an `Estimator`.
+        config: An `eh.tpu.RunConfig`.
+        params: A dict without `batch_size`. Functions get it with that and `use_tpu` added.
+        use_tpu: Must be `False`.
+        train_batch_size: `params["batch_size"]` in training.
+        eval_batch_size: `params["batch_size"]` in evaluation.
+        predict_batch_size: `params["batch_size"]` in prediction.
+        batch_axis: Ignored, since it matters only on a TPU.
+        eval_on_tpu: Ignored too.
+        export_to_tpu: Must be `False`.
+        export_to_cpu: Must be `True`.
+        warm_start_from: As for an `Estimator`.
+        embedding_config_spec: Must be `None`.
 
     Example:
         `TPUEstimator(model_fn, config=RunConfig(), use_tpu=False, train_batch_size=64)`
@@ -73,25 +154,29 @@ class TPUEstimator(Estimator):
 
     def __init__(
         self,
-        model_fn: Callable[..., Any],
-        model_dir: Any = None,
-        config: Any = None,
+        model_fn: ModelFn,
+        model_dir: Path | None = None,
+        config: run_config.RunConfig | None = None,
         params: Any = None,
         use_tpu: bool = True,
         train_batch_size: int | None = None,
         eval_batch_size: int | None = None,
         predict_batch_size: int | None = None,
-        batch_axis: Any = None,
+        batch_axis: Sequence[Any] | None = None,
         eval_on_tpu: bool = True,
         export_to_tpu: bool = False,
         export_to_cpu: bool = True,
-        warm_start_from: Any = None,
-        embedding_config_spec: Any = None,
+        warm_start_from: Path | WarmStartSettings | None = None,
+        embedding_config_spec: None = None,
     ) -> None:
-        refuse("use_tpu", use_tpu, f"Pass use_tpu=False. {_ROUTES}")
-        refuse("export_to_tpu", export_to_tpu, _ROUTES)
-        refuse("export_to_cpu=False", not export_to_cpu, _ROUTES)
-        refuse("embedding_config_spec", embedding_config_spec, _ROUTES)
+        owner = "TPUEstimator"
+        validation.unsupported(owner, "use_tpu", use_tpu, f"Pass use_tpu=False. {_TPU_ADVICE}")
+        validation.unsupported(owner, "export_to_tpu", export_to_tpu, _TPU_ADVICE)
+        if not export_to_cpu:
+            raise ValueError(
+                f"TPUEstimator: export_to_cpu must be True, got {export_to_cpu!r}. {_TPU_ADVICE}"
+            )
+        validation.unsupported(owner, "embedding_config_spec", embedding_config_spec, _TPU_ADVICE)
         super().__init__(model_fn, model_dir, config or RunConfig(), params, warm_start_from)
         if "batch_size" in self._params:
             raise ValueError(f"params must leave batch_size to TPUEstimator, got {params}.")
@@ -100,8 +185,9 @@ class TPUEstimator(Estimator):
             ModeKeys.EVAL: eval_batch_size,
             ModeKeys.PREDICT: predict_batch_size,
         }
-        for mode, size in self._batch_sizes.items():
-            check_number(f"The batch size of mode {mode!r}", size, at_least=1)
+        validation.optional_number(owner, "train_batch_size", train_batch_size, least=1)
+        validation.optional_number(owner, "eval_batch_size", eval_batch_size, least=1)
+        validation.optional_number(owner, "predict_batch_size", predict_batch_size, least=1)
 
     def _params_for(self, mode: str) -> Any:
         params = self.params

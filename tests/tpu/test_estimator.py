@@ -1,9 +1,13 @@
 """`TPUEstimator` programs on a CPU."""
 
+import dataclasses
+import inspect
+
 import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads.runner.run_config import Settings
 from tests.runner import programs
 from tests.runner.programs import v1
 
@@ -35,6 +39,24 @@ def test_batch_sizes_metrics_and_host_calls(tmp_path):
     assert seen == [{"a": 1, "use_tpu": False, "batch_size": size} for size in (2, 3, 1)]
     assert [len(batch) for batch in hosted] == [2, 2, 3, 1]
     assert estimator.config.tpu_config.num_shards == 8
+
+
+def test_the_config_lists_the_settings_and_defaults_of_the_plain_one():
+    defaults = {field.name: field.default for field in dataclasses.fields(eh.RunConfig)}
+    parameters = inspect.signature(eh.tpu.RunConfig).parameters.values()
+    assert {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY} == defaults
+    assert list(Settings.__annotations__) == list(defaults)
+
+
+def test_the_config_keeps_its_settings_through_replace():
+    settings = {"tf_random_seed": 1, "save_checkpoints_steps": 2, "keep_checkpoint_max": 3}
+    config = eh.tpu.RunConfig(eh.tpu.TPUConfig(7), **settings)
+    assert config.replace(protocol="grpc").tpu_config.iterations_per_loop == 7
+    changed = config.replace(tpu_config=eh.tpu.TPUConfig(9))
+    assert (changed.tpu_config.iterations_per_loop, config.tpu_config.iterations_per_loop) == (9, 7)
+    assert {name: getattr(changed, name) for name in settings} == settings
+    with pytest.raises(ValueError, match=r"got \['tf_seed'\]"):
+        config.replace(tf_seed=1)
 
 
 def test_a_tpu_is_refused_with_the_routes_that_reach_one():

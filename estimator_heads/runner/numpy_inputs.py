@@ -1,0 +1,68 @@
+"""`numpy_input_fn`: an `input_fn` for data that is already in memory."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+_Arrays: TypeAlias = npt.ArrayLike | Mapping[str, npt.ArrayLike]
+
+
+def numpy_input_fn(
+    x: _Arrays,
+    y: _Arrays | None = None,
+    batch_size: int = 128,
+    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    queue_capacity: int = 1000,
+    num_threads: int = 1,
+) -> Callable[[], tf.data.Dataset]:
+    """Makes an `input_fn` over arrays. They stay out of the graph, so they may be of any size.
+
+    Args:
+        x: The features: an array `[rows, ...]`, or a dict of them.
+        y: The labels, in the same form, or `None`.
+        batch_size: Batches run on across epochs, so only the very last one may be short.
+        num_epochs: How many passes to make over the rows, or `None` for no end.
+        shuffle: Whether each epoch visits the rows in a new random order. It must be given.
+        queue_capacity: About how many rows to read ahead.
+        num_threads: How many batches to gather at once.
+
+    Returns:
+        A function that gives a dataset of `(x, y)` batches, or of `x` alone if there is no `y`.
+
+    Example:
+        `estimator.train(numpy_input_fn({"x": x}, y, num_epochs=10, shuffle=True))`
+    """
+    if not isinstance(shuffle, bool):
+        raise ValueError(f"numpy_input_fn: shuffle must be True or False, got {shuffle!r}.")
+    structure = _as_arrays(x) if y is None else (_as_arrays(x), _as_arrays(y))
+    arrays = tf.nest.flatten(structure)
+    if len(lengths := {len(array) for array in arrays}) != 1:
+        raise ValueError(f"numpy_input_fn: x and y must be equally long, got lengths {lengths}.")
+    # TensorFlow's strings are bytes, and it cannot read NumPy's Unicode arrays.
+    arrays = [np.char.encode(a).astype(object) if a.dtype.kind == "U" else a for a in arrays]
+
+    def gather(rows: tf.Tensor) -> Any:
+        dtypes = [tf.as_dtype(array.dtype) for array in arrays]
+        batch = tf.numpy_function(lambda rows: [array[rows] for array in arrays], [rows], dtypes)
+        for tensor, array in zip(batch, arrays, strict=True):
+            tensor.set_shape([None, *array.shape[1:]])
+        return tf.nest.pack_sequence_as(structure, batch)
+
+    def input_fn() -> tf.data.Dataset:
+        rows = tf.data.Dataset.range(len(arrays[0]))
+        if shuffle:
+            rows = rows.shuffle(len(arrays[0]))
+        batches = rows.repeat(num_epochs).batch(batch_size).map(gather, num_threads)
+        return batches.prefetch(queue_capacity // batch_size + 1)
+
+    return input_fn
+
+
+def _as_arrays(values: _Arrays) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:
+    if isinstance(values, Mapping):
+        return {key: np.asarray(value) for key, value in values.items()}
+    return np.asarray(values)
