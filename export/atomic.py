@@ -1,22 +1,27 @@
-"""Publishes an export in one step, so that a server never loads half of one."""
+"""Publishes an export in one step, so that a server never loads half of one.
+
+TensorFlow Serving watches a directory, and loads each subdirectory whose name is a number. So an
+export is written under another name, and renamed once it is complete.
+"""
 
 import contextlib
 import os
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
-Path = str | bytes | os.PathLike[str]
+from estimator_heads.type_aliases import Path
 
 
 @contextlib.contextmanager
-def publishing(directory: Path, assets_extra: Mapping[str, Any] | None = None) -> Iterator[str]:
+def publishing(directory: Path, assets_extra: Mapping[str, Path] | None = None) -> Iterator[str]:
     """An empty folder to write in, which becomes `directory` if the block succeeds.
 
-    `assets_extra` maps names under `assets.extra` to the files to copy there.
+    Args:
+        directory: Where the export goes. It must be new or empty.
+        assets_extra: Files to copy, as `{path within assets.extra: source}`.
 
     Example:
         `with publishing(next_version("export")) as staging: tf.saved_model.save(model, staging)`
@@ -40,15 +45,17 @@ def publishing(directory: Path, assets_extra: Mapping[str, Any] | None = None) -
 
 def withdraw(directory: str) -> None:
     """Deletes an export, which disappears in one step too."""
-    tf.io.gfile.rename(directory, doomed := _unserved_sibling(directory))
-    tf.io.gfile.rmtree(doomed)
+    hidden = _unserved_sibling(directory)
+    tf.io.gfile.rename(directory, hidden)
+    tf.io.gfile.rmtree(hidden)
 
 
 def versions(base: Path) -> list[str]:
     """The numbered exports in `base`, oldest first."""
     base = os.fsdecode(base)
     names = tf.io.gfile.listdir(base) if tf.io.gfile.exists(base) else []
-    numbers = [name.rstrip("/") for name in names if name.rstrip("/").isdecimal()]
+    names = [name.rstrip("/") for name in names]  # Some file systems end directories with a slash.
+    numbers = [name for name in names if name.isdecimal()]
     return [os.path.join(base, number) for number in sorted(numbers, key=int)]
 
 
@@ -59,5 +66,5 @@ def next_version(base: Path) -> str:
 
 
 def _unserved_sibling(directory: str) -> str:
-    # Not a number, which TensorFlow Serving would take for a version.
+    """A new path beside `directory` that a server ignores, since its name is not a number."""
     return os.path.join(os.path.dirname(directory), f"temp-{uuid.uuid4().hex}")

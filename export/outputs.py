@@ -1,15 +1,22 @@
-"""What a model serves: classify, regress and predict outputs."""
+"""What a model serves: classify, regress and predict outputs.
+
+On TensorFlow 2.15 each class also inherits from `tf.estimator`'s of the same name, so that its
+Estimator accepts ours.
+"""
 
 import abc
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
+from tensorflow.core.protobuf import meta_graph_pb2
 
 from estimator_heads import compat
 
-SignatureDef = Any
-Key = str | tuple[str, ...]
+SignatureDef: TypeAlias = meta_graph_pb2.SignatureDef
+
+Key: TypeAlias = str | tuple[str, ...]
+"""The name of a prediction. A `MultiHead` uses `(head name, key)`."""
 
 _ExportOutput = compat.estimator_class("export.ExportOutput")
 
@@ -54,13 +61,18 @@ class PredictOutput(ExportOutput, _PredictOutput):  # type: ignore[misc, valid-t
 
 
 class _ExampleOutput(ExportOutput):
-    """An output for the APIs that take serialized Examples."""
+    """An output for the APIs that take serialized Examples: Classify and Regress.
+
+    If Serving would reject its shapes or dtypes, the signature keeps its keys but gets the predict
+    method, which takes anything.
+    """
 
     _method: str
     fallback: PredictOutput | None
 
     @abc.abstractmethod
-    def _tensors(self) -> dict[str, tf.Tensor]: ...
+    def _tensors(self) -> dict[str, tf.Tensor]:
+        """The outputs, under the keys that Serving expects."""
 
     @abc.abstractmethod
     def fits_serving(self) -> bool:
@@ -122,10 +134,10 @@ class ClassificationOutput(_ExampleOutput, _ClassificationOutput):  # type: igno
 
     def fits_serving(self) -> bool:
         tensors = list(self._tensors().values())
-        return tensors[0].shape.is_compatible_with(tensors[-1].shape) and all(
-            tensor.shape.rank in (2, None) and tensor.dtype in (tf.float32, tf.string)
-            for tensor in tensors
-        )
+        shapes_agree = tensors[0].shape.is_compatible_with(tensors[-1].shape)
+        are_matrices = all(tensor.shape.rank in (2, None) for tensor in tensors)
+        dtypes_fit = all(tensor.dtype in (tf.float32, tf.string) for tensor in tensors)
+        return shapes_agree and are_matrices and dtypes_fit
 
 
 class RegressionOutput(_ExampleOutput, _RegressionOutput):  # type: ignore[misc, valid-type]
@@ -167,15 +179,15 @@ def flat_key(key: Key) -> str:
     return "/".join(parts)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: tf.Tensor) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating
 
 
-def _is_string(value: Any) -> bool:
+def _is_string(value: tf.Tensor) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype == tf.string
 
 
-def _is_string_vector(value: Any) -> bool:
+def _is_string_vector(value: tf.Tensor) -> bool:
     return _is_string(value) and value.shape.rank in (1, None)
 
 

@@ -1,4 +1,11 @@
-"""What a served model is fed, and the features that it makes of that."""
+"""What a served model is fed, and the features that it makes of that.
+
+A `serving_input_receiver_fn` makes placeholders for a request, and turns them into features:
+
+    def receiver_fn():
+        pixels = tf.compat.v1.placeholder(tf.float32, [None, 28, 28])
+        return ServingInputReceiver({"x": pixels / 255}, {"pixels": pixels})
+"""
 
 import collections
 from collections.abc import Callable, Mapping
@@ -8,7 +15,10 @@ import tensorflow as tf
 
 from estimator_heads import compat
 
-_TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
+Tensor: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
+Tensors: TypeAlias = Tensor | Mapping[str, Tensor]
+
+_TENSOR_TYPES = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 _Fields = collections.namedtuple(
     "_Fields", ["features", "receiver_tensors", "receiver_tensors_alternatives"]
 )
@@ -30,27 +40,36 @@ class ServingInputReceiver(_Receiver):  # type: ignore[misc, valid-type]
 
     def __new__(
         cls,
-        features: Any,
-        receiver_tensors: Any,
-        receiver_tensors_alternatives: Mapping[str, Any] | None = None,
+        features: Tensors,
+        receiver_tensors: Tensors,
+        receiver_tensors_alternatives: Mapping[str, Tensors] | None = None,
     ) -> "ServingInputReceiver":
-        fed = _fed(receiver_tensors, receiver_tensors_alternatives)
-        return tuple.__new__(cls, (named_tensors(features, "features", "feature"), *fed))
+        inputs = _read_inputs(receiver_tensors, receiver_tensors_alternatives)
+        return tuple.__new__(cls, (named_tensors(features, "features", "feature"), *inputs))
 
 
 class TensorServingInputReceiver(_TensorReceiver):  # type: ignore[misc, valid-type]
-    """A `ServingInputReceiver` for a `model_fn` whose features are one tensor, not a dict."""
+    """A `ServingInputReceiver` for a `model_fn` whose features are one tensor, not a dict.
+
+    Args:
+        features: The one tensor that the `model_fn` gets.
+        receiver_tensors: As for a `ServingInputReceiver`.
+        receiver_tensors_alternatives: As for a `ServingInputReceiver`.
+
+    Example:
+        `TensorServingInputReceiver(pixels / 255, {"pixels": pixels})`
+    """
 
     def __new__(
         cls,
-        features: Any,
-        receiver_tensors: Any,
-        receiver_tensors_alternatives: Mapping[str, Any] | None = None,
+        features: Tensor,
+        receiver_tensors: Tensors,
+        receiver_tensors_alternatives: Mapping[str, Tensors] | None = None,
     ) -> "TensorServingInputReceiver":
-        if not isinstance(features, _TENSORS):
+        if not isinstance(features, _TENSOR_TYPES):
             raise ValueError(f"features must be one tensor, got {features!r}.")
-        fed = _fed(receiver_tensors, receiver_tensors_alternatives)
-        return tuple.__new__(cls, (features, *fed))
+        inputs = _read_inputs(receiver_tensors, receiver_tensors_alternatives)
+        return tuple.__new__(cls, (features, *inputs))
 
 
 ReceiverFn: TypeAlias = Callable[[], ServingInputReceiver | TensorServingInputReceiver]
@@ -61,6 +80,13 @@ def build_parsing_serving_input_receiver_fn(
     feature_spec: Mapping[str, Any], default_batch_size: int | None = None
 ) -> Callable[[], ServingInputReceiver]:
     """Serves serialized Examples, `[batch]` strings keyed `examples`.
+
+    Args:
+        feature_spec: How to parse each feature, as `tf.io.parse_example` takes it.
+        default_batch_size: The size of every request. `None` allows any.
+
+    Returns:
+        A `serving_input_receiver_fn`.
 
     Example:
         `build_parsing_serving_input_receiver_fn({"x": tf.io.FixedLenFeature([4], tf.float32)})`
@@ -75,9 +101,17 @@ def build_parsing_serving_input_receiver_fn(
 
 
 def build_raw_serving_input_receiver_fn(
-    features: Mapping[str, Any], default_batch_size: int | None = None
+    features: Mapping[str, tf.Tensor | tf.TensorSpec], default_batch_size: int | None = None
 ) -> Callable[[], ServingInputReceiver]:
-    """Serves tensors like `features` (tensors or `TensorSpec`s), with any batch size.
+    """Serves requests that hold the features themselves, as dense tensors.
+
+    Args:
+        features: A tensor or `TensorSpec` `[batch, ...]` for each feature. Only the dtype and the
+            shape after the batch axis are used.
+        default_batch_size: The size of every request. `None` allows any.
+
+    Returns:
+        A `serving_input_receiver_fn`.
 
     Example:
         `build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None, 4], tf.float32)})`
@@ -85,7 +119,7 @@ def build_raw_serving_input_receiver_fn(
     if not isinstance(features, Mapping):
         raise ValueError(f"features must be a dict of tensors or TensorSpecs, got {features!r}.")
 
-    def placeholder(like: Any) -> tf.Tensor:
+    def placeholder(like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
         shape = tf.TensorShape([default_batch_size]).concatenate(like.shape[1:])
         # Clients of a v1 session feed by tensor name, so a named placeholder keeps its name.
         name = like.op.name if tf.is_symbolic_tensor(like) else None
@@ -98,19 +132,23 @@ def build_raw_serving_input_receiver_fn(
     return receive
 
 
-def named_tensors(tensors: Any, argument: str, single_key: str = "input") -> dict[str, Any]:
-    """A checked dict of tensors, from a dict or from one tensor."""
+def named_tensors(tensors: Tensors, argument: str, single_key: str = "input") -> dict[str, Tensor]:
+    """Checks an `argument` and returns it as a dict, in which a lone tensor gets `single_key`."""
     named = dict(tensors) if isinstance(tensors, Mapping) else {single_key: tensors}
+    # Only the `model_fn` sees the features' keys. The others name a signature's inputs.
     key_types = (str, int) if argument == "features" else str
     for key, tensor in named.items():
         if not isinstance(key, key_types):
             raise ValueError(f"The keys of {argument} must be strings, got {key!r}.")
-        if not isinstance(tensor, _TENSORS):
+        if not isinstance(tensor, _TENSOR_TYPES):
             raise ValueError(f"{argument}[{key!r}] must be a tensor, got {tensor!r}.")
     return named
 
 
-def _fed(tensors: Any, alternatives: Mapping[str, Any] | None) -> tuple[Any, Any]:
+def _read_inputs(
+    tensors: Tensors, alternatives: Mapping[str, Tensors] | None
+) -> tuple[dict[str, Tensor], Mapping[str, Tensors] | None]:
+    """The last two fields of a receiver, with every lone tensor put in a dict."""
     if alternatives is not None:
         if not isinstance(alternatives, Mapping):
             raise ValueError(f"receiver_tensors_alternatives must be a dict, got {alternatives!r}.")

@@ -1,7 +1,6 @@
-"""Pairs receivers with export outputs."""
+"""Makes a SavedModel's signatures, by pairing what is fed with what is served."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 from absl import logging
@@ -13,15 +12,15 @@ from estimator_heads.export.outputs import (
     RegressionOutput,
     SignatureDef,
 )
-from estimator_heads.export.receivers import named_tensors
+from estimator_heads.export.receivers import Tensors, named_tensors
 
 DEFAULT_KEY: str = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 
 
 def build_all_signature_defs(
-    receiver_tensors: Any,
+    receiver_tensors: Tensors,
     export_outputs: Mapping[str, ExportOutput],
-    receiver_tensors_alternatives: Mapping[str, Any] | None = None,
+    receiver_tensors_alternatives: Mapping[str, Tensors] | None = None,
     serving_only: bool = True,
 ) -> dict[str, SignatureDef]:
     """One signature for each receiver and output that fit together. The rest are logged.
@@ -31,6 +30,9 @@ def build_all_signature_defs(
         export_outputs: Outputs by signature name.
         receiver_tensors_alternatives: Other receivers; their signatures are named `other:output`.
         serving_only: Leaves out signatures that are not classify, regress or predict.
+
+    Returns:
+        `SignatureDef`s by name.
 
     Example:
         `build_all_signature_defs(examples, spec.export_outputs)["serving_default"]`
@@ -57,7 +59,7 @@ def build_all_signature_defs(
 
 
 def with_default(export_outputs: Mapping[str, ExportOutput]) -> dict[str, ExportOutput]:
-    """The outputs with a `serving_default`, which a single output is by itself."""
+    """The outputs with a `serving_default` among them. A single output gets that name as well."""
     _check_outputs(export_outputs)
     if len(export_outputs) == 1:
         return {DEFAULT_KEY: next(iter(export_outputs.values())), **export_outputs}
@@ -69,7 +71,10 @@ def with_default(export_outputs: Mapping[str, ExportOutput]) -> dict[str, Export
 
 
 def default_output(preferred: ExportOutput | None, predict: PredictOutput) -> ExportOutput:
-    """`preferred` wherever Serving can run it, and `predict` otherwise."""
+    """The default output: `preferred` wherever Serving can run it, and `predict` otherwise.
+
+    That also depends on the receiver, which is not known yet, so `predict` is kept as a fallback.
+    """
     if isinstance(preferred, ClassificationOutput) and preferred.fits_serving():
         return ClassificationOutput(preferred.scores, preferred.classes, fallback=predict)
     if isinstance(preferred, RegressionOutput) and preferred.fits_serving():
@@ -77,7 +82,7 @@ def default_output(preferred: ExportOutput | None, predict: PredictOutput) -> Ex
     return predict
 
 
-def _check_outputs(export_outputs: Any) -> None:
+def _check_outputs(export_outputs: object) -> None:
     if not isinstance(export_outputs, Mapping):
         raise TypeError(f"export_outputs must be a dict, got {export_outputs!r}.")
     for key, output in export_outputs.items():

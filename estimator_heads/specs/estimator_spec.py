@@ -1,4 +1,8 @@
-"""`EstimatorSpec`: a subclass of the real one on 2.15, and the same named tuple after it."""
+"""`EstimatorSpec`: what a `model_fn` returns.
+
+On TensorFlow 2.15 it is a subclass of `tf.estimator`'s, so that either Estimator can run it. On
+later versions it is a named tuple with the same fields.
+"""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -11,7 +15,7 @@ from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import with_default
 from estimator_heads.specs.metric_ops import as_pairs
 from estimator_heads.specs.modes import ModeKeys, check_mode
-from estimator_heads.type_aliases import Hook
+from estimator_heads.type_aliases import Fetch, Hook
 
 Hooks: TypeAlias = Iterable[Hook] | None
 
@@ -29,10 +33,20 @@ _Spec = compat.estimator_class("EstimatorSpec", _Fields)
 class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
     """The ops that a `model_fn` hands to an Estimator.
 
-    TRAIN needs a scalar `loss` and a `train_op`, EVAL a `loss`, and PREDICT `predictions`: a
-    tensor or a dict of them. `eval_metric_ops` takes `(value, update_op)` pairs, Keras metrics and
-    the objects of `head.metrics()`, and holds them as pairs. `export_outputs` defaults to the
-    predictions.
+    Args:
+        mode: One of the `ModeKeys`. It decides which of the next three are required.
+        predictions: A tensor `[batch, ...]`, or a dict of them. PREDICT needs it.
+        loss: A tensor with one element, which is kept as a scalar. TRAIN and EVAL need it.
+        train_op: Updates the variables and the global step. TRAIN needs it.
+        eval_metric_ops: Metrics by name: `(value, update_op)` pairs, Keras metrics or the objects
+            of `head.metrics()`. They are kept as pairs.
+        export_outputs: `ExportOutput`s by signature name. One of several must be named
+            `serving_default`. In PREDICT it defaults to the predictions.
+        training_chief_hooks: `SessionRunHook`s that only the chief trains with.
+        training_hooks: `SessionRunHook`s that every worker trains with.
+        scaffold: Says how to initialize and save the variables.
+        evaluation_hooks: `SessionRunHook`s for `evaluate`.
+        prediction_hooks: `SessionRunHook`s for `predict`.
 
     Example:
         `EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss, global_step))`
@@ -41,9 +55,9 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
     def __new__(
         cls,
         mode: str,
-        predictions: Any = None,
-        loss: Any = None,
-        train_op: Any = None,
+        predictions: PredictionTensors | None = None,
+        loss: tf.Tensor | None = None,
+        train_op: Fetch | None = None,
         eval_metric_ops: Mapping[str, Any] | None = None,
         export_outputs: Mapping[str, ExportOutput] | None = None,
         training_chief_hooks: Hooks = None,
@@ -52,7 +66,7 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
         evaluation_hooks: Hooks = None,
         prediction_hooks: Hooks = None,
     ) -> "EstimatorSpec":
-        _check_required(mode, predictions=predictions, loss=loss, train_op=train_op)
+        _check_required(mode, {"predictions": predictions, "loss": loss, "train_op": train_op})
         predictions = _read_predictions(predictions)
         if train_op is not None and not (
             isinstance(train_op, tf.Operation) or tf.is_tensor(train_op)
@@ -79,14 +93,15 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
             _check_graph(name, getattr(fields, name))
         return tuple.__new__(cls, fields)
 
-    def _replace(self, **changes: Any) -> "EstimatorSpec":
+    def _replace(self, **changes: object) -> "EstimatorSpec":
         """A checked copy with some fields changed."""
         if changes.get("mode", self.mode) != self.mode:
             raise ValueError(f"EstimatorSpec: mode stays {self.mode!r}, got {changes['mode']!r}.")
         return EstimatorSpec(**self._asdict() | changes)
 
 
-def read_hooks(hooks: Hooks) -> tuple[tf.compat.v1.train.SessionRunHook, ...]:
+def read_hooks(hooks: Hooks) -> tuple[Hook, ...]:
+    """Checks a `hooks` argument, and returns it as a tuple."""
     if not isinstance(hooks, Iterable | None):
         raise TypeError(f"hooks must be a list of SessionRunHook objects, got {hooks!r}.")
     hooks = tuple(hooks or ())
@@ -96,7 +111,7 @@ def read_hooks(hooks: Hooks) -> tuple[tf.compat.v1.train.SessionRunHook, ...]:
     return hooks
 
 
-def _check_required(mode: str, **given: Any) -> None:
+def _check_required(mode: str, given: Mapping[str, object]) -> None:
     check_mode("EstimatorSpec", mode)
     required = {
         ModeKeys.TRAIN: ("loss", "train_op"),
@@ -108,29 +123,34 @@ def _check_required(mode: str, **given: Any) -> None:
             raise ValueError(f"EstimatorSpec: mode {mode!r} needs {name}, got None.")
 
 
-def _read_predictions(predictions: Any) -> Any:
+def _read_predictions(predictions: PredictionTensors | None) -> PredictionTensors:
     if predictions is None:
         return {}
-    named = predictions if isinstance(predictions, Mapping) else {None: predictions}
-    for key, tensor in named.items():
-        if not tf.is_tensor(tensor):
-            name = "predictions" if key is None else f"predictions[{key!r}]"
-            raise TypeError(f"EstimatorSpec: {name} must be a tensor, got {tensor!r}.")
-    return dict(predictions) if isinstance(predictions, Mapping) else predictions
+    if not isinstance(predictions, Mapping):
+        _check_tensor("predictions", predictions)
+        return predictions
+    for key, tensor in predictions.items():
+        _check_tensor(f"predictions[{key!r}]", tensor)
+    return dict(predictions)
 
 
-def _read_loss(loss: Any) -> tf.Tensor | None:
+def _read_loss(loss: tf.Tensor | None) -> tf.Tensor | None:
     if loss is None:
         return None
-    if not tf.is_tensor(loss):
-        raise TypeError(f"EstimatorSpec: loss must be a tensor, got {loss!r}.")
+    _check_tensor("loss", loss)
     if loss.shape.num_elements() not in (None, 1):
         raise ValueError(f"EstimatorSpec: loss must be one number, got shape {loss.shape}.")
     return loss if loss.shape.rank == 0 else tf.reshape(loss, [])
 
 
-def _check_graph(name: str, value: Any) -> None:
-    # Not `tf.nest`, which sorts a dict's keys: a MultiHead's may mix tuples and strings.
+def _check_tensor(name: str, value: object) -> None:
+    if not tf.is_tensor(value):
+        raise TypeError(f"EstimatorSpec: {name} must be a tensor, got {value!r}.")
+
+
+def _check_graph(name: str, value: object) -> None:
+    """Raises if a field holds a tensor or op that an earlier call of the `model_fn` built."""
+    # `tf.nest` would sort a dict's keys, which fails when a `MultiHead` mixes tuples and strings.
     parts = tf.nest.flatten(list(value.values()) if isinstance(value, Mapping) else value)
     for part in parts:
         symbolic = isinstance(part, tf.Operation) or tf.is_symbolic_tensor(part)

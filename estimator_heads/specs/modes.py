@@ -1,8 +1,16 @@
 """The modes of a `model_fn` and the reductions of a loss."""
 
+from estimator_heads import validation
+
 
 class ModeKeys:
-    """What a `model_fn` is asked to build."""
+    """What a `model_fn` is asked to build.
+
+    Attributes:
+        TRAIN: A loss, and an op that lowers it.
+        EVAL: A loss and metrics.
+        PREDICT: Predictions. There are no labels. Exports use this mode too.
+    """
 
     TRAIN = "train"
     EVAL = "eval"
@@ -23,9 +31,10 @@ class Reduction:
     SUM_OVER_WEIGHTS = "sum_over_weights"
 
 
-# From `tf.compat.v1.losses.Reduction`, which makes it the default.
+# The default of `tf.compat.v1.losses`: the sum, divided by how many weights are not 0.
 SUM_OVER_NONZERO_WEIGHTS = "weighted_sum_by_nonzero_weights"
 
+# Our name for each spelling of a reduction: ours, Keras's and that of `tf.compat.v1.losses`.
 _REDUCTIONS = {
     Reduction.SUM: Reduction.SUM,
     Reduction.SUM_OVER_BATCH_SIZE: Reduction.SUM_OVER_BATCH_SIZE,
@@ -41,19 +50,15 @@ _REDUCTIONS = {
 
 
 def read_reduction(owner: str, reduction: object) -> str:
-    """Our name for one of our reductions, or Keras's, or `tf.compat.v1.losses`'s."""
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise ValueError(
-            f"{owner}: loss_reduction must be one of {list(_REDUCTIONS)}, got {reduction!r}."
-        )
-    return _REDUCTIONS[reduction]
+    """Checks a `loss_reduction` argument, and returns our name for it."""
+    return _REDUCTIONS[validation.choice(owner, "loss_reduction", reduction, _REDUCTIONS)]
 
 
 def is_sum(reduction: str) -> bool:
+    """Whether this is any spelling of `Reduction.SUM`."""
     return _REDUCTIONS.get(reduction) == Reduction.SUM
 
 
 def check_mode(owner: str, mode: object) -> None:
-    modes = (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT)
-    if mode not in modes:
-        raise ValueError(f"{owner}: mode must be one of {modes}, got {mode!r}.")
+    """Raises unless this is one of the `ModeKeys`."""
+    validation.choice(owner, "mode", mode, (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT))

@@ -9,10 +9,12 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.export.outputs import ExportOutput
-from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
+from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, PredictionTensors, read_hooks
 from estimator_heads.specs.modes import check_mode
+from estimator_heads.type_aliases import Fetch, Hook
 
 HostCall = tuple[Callable[..., Any], Mapping[str, tf.Tensor] | Sequence[tf.Tensor]]
+"""A function that runs on the host, and the tensors from the device that it is called with."""
 
 _Fields = collections.namedtuple(
     "_Fields",
@@ -26,7 +28,20 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
     """The ops that a `model_fn` hands to a `TPUEstimator`.
 
     `eval_metrics` and `host_call` are each `(fn, tensors)`. The tensors, a list or a dict, have
-    rank 1 or more; those of all shards are joined along axis 0 and passed to `fn` on the host.
+    rank 1 or more. Those of all shards are joined along axis 0 and passed to `fn` on the host.
+
+    Args:
+        mode: One of the `ModeKeys`.
+        predictions: A dict of tensors `[batch, ...]`. PREDICT needs it.
+        loss: A scalar. TRAIN and EVAL need it.
+        train_op: Updates the variables and the global step. TRAIN needs it.
+        eval_metrics: Its `fn` returns what an `EstimatorSpec` takes as `eval_metric_ops`.
+        export_outputs: `ExportOutput`s by signature name.
+        scaffold_fn: Takes no arguments, and makes the `Scaffold` on the host.
+        host_call: Its `fn` returns ops to run with every step, such as summaries.
+        training_hooks: `SessionRunHook`s for `train`.
+        evaluation_hooks: `SessionRunHook`s for `evaluate`.
+        prediction_hooks: `SessionRunHook`s for `predict`.
 
     Example:
         `TPUEstimatorSpec(mode, loss=loss, eval_metrics=(metric_fn, [labels, logits]))`
@@ -35,9 +50,9 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
     def __new__(
         cls,
         mode: str,
-        predictions: Any = None,
-        loss: Any = None,
-        train_op: Any = None,
+        predictions: PredictionTensors | None = None,
+        loss: tf.Tensor | None = None,
+        train_op: Fetch | None = None,
         eval_metrics: HostCall | None = None,
         export_outputs: Mapping[str, ExportOutput] | None = None,
         scaffold_fn: Callable[[], tf.compat.v1.train.Scaffold] | None = None,
@@ -49,13 +64,24 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
         check_mode("TPUEstimatorSpec", mode)
         _check_host_call("eval_metrics", eval_metrics)
         _check_host_call("host_call", host_call)
-        ops = (predictions, loss, train_op, eval_metrics, export_outputs, scaffold_fn, host_call)
-        hooks = map(read_hooks, (training_hooks, evaluation_hooks, prediction_hooks))
-        return tuple.__new__(cls, (mode, *ops, *hooks))
+        fields = _Fields(
+            mode,
+            predictions,
+            loss,
+            train_op,
+            eval_metrics,
+            export_outputs,
+            scaffold_fn,
+            host_call,
+            read_hooks(training_hooks),
+            read_hooks(evaluation_hooks),
+            read_hooks(prediction_hooks),
+        )
+        return tuple.__new__(cls, fields)
 
     def as_estimator_spec(self) -> EstimatorSpec:
         """The same model for a CPU or GPU, with the host's functions called in place."""
-        host = () if self.host_call is None else (_HostCallHook(_call(self.host_call)),)
+        host_hooks = () if self.host_call is None else (_HostCallHook(_call(self.host_call)),)
         return EstimatorSpec(
             self.mode,
             self.predictions,
@@ -64,31 +90,37 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
             None if self.eval_metrics is None else _call(self.eval_metrics),
             self.export_outputs,
             scaffold=self.scaffold_fn() if self.scaffold_fn else None,
-            training_hooks=(*self.training_hooks, *host),
-            evaluation_hooks=(*self.evaluation_hooks, *host),
-            prediction_hooks=(*self.prediction_hooks, *host),
+            training_hooks=(*self.training_hooks, *host_hooks),
+            evaluation_hooks=(*self.evaluation_hooks, *host_hooks),
+            prediction_hooks=(*self.prediction_hooks, *host_hooks),
         )
 
 
-class _HostCallHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+class _HostCallHook(Hook):  # type: ignore[misc]
     """Runs a host call with every step, and opens and flushes the summary writers it made."""
 
-    def __init__(self, fetches: Any) -> None:
+    def __init__(self, fetches: Fetch | Sequence[Fetch] | Mapping[str, Fetch] | None) -> None:
         self._fetches = [] if fetches is None else fetches
 
     def begin(self) -> None:
         ops = tf.compat.v1.get_default_graph().get_operations()
-        self._open = [op for op in ops if op.type == "CreateSummaryFileWriter"]
-        self._flush = [tf.raw_ops.FlushSummaryWriter(writer=op.inputs[0]) for op in self._open]
+        self._open_writers = [op for op in ops if op.type == "CreateSummaryFileWriter"]
+        self._flush_writers = [
+            tf.raw_ops.FlushSummaryWriter(writer=op.inputs[0]) for op in self._open_writers
+        ]
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        session.run(self._open)
+    def after_create_session(
+        self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
+    ) -> None:
+        session.run(self._open_writers)
 
-    def before_run(self, run_context: Any) -> Any:
+    def before_run(
+        self, run_context: tf.compat.v1.train.SessionRunContext
+    ) -> tf.compat.v1.train.SessionRunArgs:
         return tf.compat.v1.train.SessionRunArgs(self._fetches)
 
-    def end(self, session: Any) -> None:
-        session.run(self._flush)
+    def end(self, session: tf.compat.v1.Session) -> None:
+        session.run(self._flush_writers)
 
 
 def _call(host_call: HostCall) -> Any:
@@ -96,7 +128,7 @@ def _call(host_call: HostCall) -> Any:
     return function(**tensors) if isinstance(tensors, Mapping) else function(*tensors)
 
 
-def _check_host_call(name: str, host_call: Any) -> None:
+def _check_host_call(name: str, host_call: object) -> None:
     if host_call is None:
         return
     if not isinstance(host_call, tuple | list) or len(host_call) != 2:
@@ -106,7 +138,7 @@ def _check_host_call(name: str, host_call: Any) -> None:
         raise TypeError(f"TPUEstimatorSpec: {name}[0] must be a function, got {function!r}.")
     if not isinstance(tensors, Mapping | tuple | list):
         raise ValueError(f"TPUEstimatorSpec: {name}[1] must be a list or dict, got {tensors!r}.")
-    try:
+    try:  # Binding the tensors to the signature finds a mismatch without running the function.
         _call((inspect.signature(function).bind, tensors))
     except TypeError as error:
         raise ValueError(f"TPUEstimatorSpec: {name}[0] cannot take its tensors: {error}") from None

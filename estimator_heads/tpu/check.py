@@ -1,6 +1,7 @@
 """`check_tpu`, and the report that it gives."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.model_fn import ModelFn
+from estimator_heads.runner.inputs import InputFn
 from estimator_heads.specs.modes import ModeKeys, check_mode
 from estimator_heads.tpu.graph import build_tpu_graph
 from estimator_heads.tpu.lint import faults
@@ -52,19 +55,22 @@ class Report(dict[str, list[Finding]]):
 
     @property
     def ok(self) -> bool:
+        """Whether no mode has a finding."""
         return not any(self.values())
 
     def __str__(self) -> str:
         lines = []
         for mode, findings in self.items():
-            lines.append(f"{mode}: {len(findings) or 'no'} finding{'s' * (len(findings) != 1)}")
-            lines += [f"  {f.kind}: {f.where}\n    {f.remedy}" for f in findings]
+            noun = "finding" if len(findings) == 1 else "findings"
+            lines.append(f"{mode}: {len(findings) or 'no'} {noun}")
+            for finding in findings:
+                lines += [f"  {finding.kind}: {finding.where}", f"    {finding.remedy}"]
         return "\n".join(lines)
 
 
 def check_tpu(
-    model_fn: Callable[..., Any],
-    input_fn: Callable[..., Any],
+    model_fn: ModelFn,
+    input_fn: InputFn,
     *,
     modes: Sequence[str] = (ModeKeys.TRAIN, ModeKeys.EVAL, ModeKeys.PREDICT),
     params: Mapping[str, Any] | None = None,
@@ -80,8 +86,15 @@ def check_tpu(
     Args:
         model_fn: As for a `TPUEstimator`.
         input_fn: Takes `params`, whose `batch_size` is one core's.
-        cores: From 2 to 8.
-        batch_size: Of all cores together.
+        modes: The modes whose graphs to check.
+        params: For `model_fn` and `input_fn`.
+        cores: How many cores the TPU has, from 2 to 8.
+        batch_size: The rows of all cores together. It must be a multiple of `cores`.
+        control_flow_v2: Whether to build loops and branches as TensorFlow 2 does. Pass `False` for
+            a program that turns that off.
+
+    Returns:
+        A dict from each mode to its findings, with an `ok` property.
 
     Example:
         `report = check_tpu(model_fn, input_fn); assert report.ok, report`
@@ -95,26 +108,30 @@ def check_tpu(
         raise ValueError(
             f"check_tpu: cores must be from 2 to 8 and divide batch_size {batch_size}, got {cores}."
         )
-    options: dict[str, Any] = {"cores": cores, "batch_size": batch_size, "params": params}
+    build_graph = functools.partial(
+        build_tpu_graph,
+        model_fn,
+        input_fn,
+        params=params,
+        cores=cores,
+        batch_size=batch_size,
+        control_flow_v2=control_flow_v2,
+    )
     report, level = Report(), tf.get_logger().level
     tf.get_logger().setLevel(logging.CRITICAL)  # TPUEstimator logs what the report will say.
     try:
         for mode in modes:
             check_mode("check_tpu", mode)
-            report[mode] = _findings(model_fn, input_fn, mode, control_flow_v2, options)
+            report[mode] = _findings(build_graph, mode)
     finally:
         tf.get_logger().setLevel(level)
     return report
 
 
-def _findings(
-    model_fn: Any, input_fn: Any, mode: str, control_flow_v2: bool, options: dict[str, Any]
-) -> list[Finding]:
+def _findings(build_graph: Callable[[str], tf.Graph], mode: str) -> list[Finding]:
     try:
-        graph = build_tpu_graph(
-            model_fn, input_fn, mode, control_flow_v2=control_flow_v2, **options
-        )
-    except Exception as error:
+        graph = build_graph(mode)
+    except Exception as error:  # Whatever stops the build would stop a real job too.
         found = [("build-error", f"{type(error).__name__}: {error}")]
     else:
         found = [

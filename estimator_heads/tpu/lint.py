@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from estimator_heads import compat, graphs
 
-# Rewritten by the TPU bridge or registered only for TPUs, so there is no kernel to look up.
-_PLUMBING = {
+# These ops are rewritten before compiling or exist only for TPUs, so they have no CPU kernel.
+_TPU_RUNTIME_OPS = {
     *("TPUReplicateMetadata", "TPUReplicatedInput", "TPUReplicatedOutput", "TPUCompilationResult"),
     *("InfeedDequeueTuple", "OutfeedEnqueueTuple", "CrossReplicaSum", "AllToAll"),
     *("CollectivePermute", "Enter", "Exit", "Switch", "Merge", "NextIteration", "LoopCond"),
@@ -19,34 +19,40 @@ _PLUMBING = {
 }
 _DROPPED_BY_XLA = {"Assert", "CheckNumerics"}
 # TensorFlow checks the infeed against this list. Holding the outfeed to it is our own caution.
-_FEEDABLE = {
+_FEEDABLE_DTYPES = {
     *(tf.bool, tf.int8, tf.uint8, tf.int32, tf.uint32, tf.int64),
     *(tf.bfloat16, tf.float32, tf.complex64),
 }
 
 Fault = tuple[str, tf.Operation | None]
+"""A kind of finding, and the op at fault, or `None` for the train op as a whole."""
+
 _Callers = tuple[tf.Operation, ...]
+"""The loops, branches and function calls that an op is inside, outermost first."""
 
 
 def faults(graph: tf.Graph, training: bool) -> Iterator[Fault]:
     """Each fault's kind and op. Unused ops count too: XLA rejects them on a CPU."""
     _register_xla_kernels()
     ops = graph.get_operations()
-    device = dict(_with_bodies(filter(_on_tpu, ops), ()))
-    yield from ((kind, op) for op in device if (kind := _fault(op)))
-    yield from (("host-reads-tpu", op) for op in ops if _bypasses_the_outfeed(op))
-    yield from (("host-reads-tpu", op) for op in _added_late(device))
+    device_ops = dict(_with_bodies(filter(_on_tpu, ops), callers=()))
+    for op in device_ops:
+        if kind := _fault_kind(op):
+            yield kind, op
+    for op in (*filter(_bypasses_the_outfeed, ops), *_added_to_finished_loops(device_ops)):
+        yield "host-reads-tpu", op
     if training:
-        yield from _training_faults(graph, device)
+        yield from _training_faults(graph, device_ops)
 
 
-def _fault(op: tf.Operation) -> str | None:
+def _fault_kind(op: tf.Operation) -> str | None:
+    """Why a TPU could not run this op, or `None` if it could."""
     if op.type == "OutfeedEnqueueTuple":
-        if any(tensor.dtype not in _FEEDABLE for tensor in op.inputs):
+        if any(tensor.dtype not in _FEEDABLE_DTYPES for tensor in op.inputs):
             return "outfeed-dtype"
         if not all(tensor.shape.is_fully_defined() for tensor in op.inputs):
             return "outfeed-shape"
-    if op.type in _PLUMBING | _DROPPED_BY_XLA:
+    if op.type in _TPU_RUNTIME_OPS | _DROPPED_BY_XLA:
         return None
     dtypes = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
     if "Summary" in op.type:
@@ -60,25 +66,29 @@ def _fault(op: tf.Operation) -> str | None:
     return "float64" if tf.float64 in dtypes else None
 
 
-def _training_faults(graph: tf.Graph, device: dict[tf.Operation, _Callers]) -> Iterator[Fault]:
-    updates = [getattr(update, "op", update) for update in graph.get_collection("_tpu_train_op")]
-    running = graphs.ancestors(updates)
+def _training_faults(graph: tf.Graph, device_ops: dict[tf.Operation, _Callers]) -> Iterator[Fault]:
+    """The ways in which the train op would run without training one model."""
+    train_ops = [getattr(update, "op", update) for update in graph.get_collection("_tpu_train_op")]
+    running = graphs.ancestors(train_ops)
+    # Each variable that a step writes, with the op that writes it and the calls around that op.
     writes = [
         (variable.name, {op, *callers})
-        for op, callers in device.items()
+        for op, callers in device_ops.items()
         if op.type not in graphs.CALLS and running.intersection([op, *callers])
         for variable in graphs.written_variables(op)
     ]
-    if tf.compat.v1.train.get_global_step(graph).op.name not in dict(writes):
+    written = {name for name, _ in writes}
+    if tf.compat.v1.train.get_global_step(graph).op.name not in written:
         yield "step-not-advanced", None
     trainable = {variable.op.name for variable in graph.get_collection("trainable_variables")}
-    if not trainable.intersection(dict(writes)):
+    if not trainable & written:
         yield "nothing-trained", None
-    infeed = [op for op in device if op.type == "InfeedDequeueTuple"]
-    unsynced = graphs.descendants(infeed, stop=lambda op: op.type == "CrossReplicaSum")
-    culprits = [op for name, chain in writes if name in trainable for op in chain & unsynced]
-    if culprits:
-        yield "no-gradient-sync", culprits[0]
+    # What depends on a shard's own rows, with no sum across shards between, differs by shard.
+    infeed = [op for op in device_ops if op.type == "InfeedDequeueTuple"]
+    per_shard = graphs.descendants(infeed, stop=lambda op: op.type == "CrossReplicaSum")
+    unsynced = [op for name, writers in writes if name in trainable for op in writers & per_shard]
+    if unsynced:
+        yield "no-gradient-sync", unsynced[0]
 
 
 def _with_bodies(
@@ -86,7 +96,7 @@ def _with_bodies(
 ) -> Iterator[tuple[tf.Operation, _Callers]]:
     """The ops, and those of the loops, branches and functions that they call."""
     for op in ops:
-        if "_xla_outside_compilation" in op.node_def.attr:
+        if "_xla_outside_compilation" in op.node_def.attr:  # The op runs on the host.
             continue
         yield op, callers
         for body in compat.called_graphs(op):
@@ -95,16 +105,21 @@ def _with_bodies(
             yield from _with_bodies(inner, (*callers, op))
 
 
-def _added_late(device: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
-    """A host function's op on a loop's tensor lands in the finished loop, where it never runs."""
-    for body in {op.graph for op in device if getattr(op.graph, "outputs", None)}:
+def _added_to_finished_loops(device_ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """The ops that a host function built on a tensor from inside the device's loop.
+
+    TensorFlow puts such an op into the loop's body, after its outputs, where it never runs.
+    """
+    bodies = {op.graph for op in device_ops if getattr(op.graph, "outputs", None)}
+    for body in bodies:
         ops = body.get_operations()
-        late = ops[max(ops.index(tensor.op) for tensor in body.outputs) + 1 :]
-        yield from (op for op in late if op.inputs)
+        last_output = max(ops.index(tensor.op) for tensor in body.outputs)
+        yield from (op for op in ops[last_output + 1 :] if op.inputs)
 
 
 def _bypasses_the_outfeed(op: tf.Operation) -> bool:
-    if _on_tpu(op) or op.type in _PLUMBING:
+    """Whether this is a host op that uses a device op directly."""
+    if _on_tpu(op) or op.type in _TPU_RUNTIME_OPS:
         return False
     sources = [tensor.op for tensor in op.inputs]
     # `tpu.replicate` itself orders its results after the device's ops.
