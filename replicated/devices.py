@@ -1,17 +1,19 @@
 """Which devices towers run on, and where each op goes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
 
+Device: TypeAlias = str | tf.config.LogicalDevice
+
 HOST = "/device:CPU:0"
 
 
-def tower_devices(devices: Sequence[Any] | None) -> list[str]:
-    """The given devices; by default every local GPU, or else the CPU."""
+def tower_devices(devices: Sequence[Device] | None) -> list[str]:
+    """The names of the towers' devices. The default is every local GPU, or else the CPU."""
     if devices is None:
         devices = tf.config.list_logical_devices("GPU") or [HOST]
     if isinstance(devices, str) or len(devices) == 0:
@@ -19,15 +21,16 @@ def tower_devices(devices: Sequence[Any] | None) -> list[str]:
     return [device_name("devices", device) for device in devices]
 
 
-def aggregation_device(chosen: Any, devices: Sequence[str]) -> str:
-    """The chosen device; by default the only GPU, or else the CPU."""
+def aggregation_device(chosen: Device | None, devices: Sequence[str]) -> str:
+    """Where the towers are merged. The default is their GPU if they share one, or else the CPU."""
     if chosen is not None:
         return device_name("aggregation_device", chosen)
     gpus = {name for name in devices if tf.DeviceSpec.from_string(name).device_type == "GPU"}
     return gpus.pop() if len(gpus) == 1 else HOST
 
 
-def device_name(argument: str, device: Any) -> str:
+def device_name(argument: str, device: Device) -> str:
+    """Checks a device of `argument`, and returns its full name, such as `/device:GPU:0`."""
     try:
         spec = tf.DeviceSpec.from_string(getattr(device, "name", device))
     except (ValueError, AttributeError, TypeError):
@@ -40,10 +43,15 @@ def device_name(argument: str, device: Any) -> str:
 
 
 def place(op: tf.Operation, device: str) -> str:
-    """`device`, unless the model chose another or the op belongs with a variable or the host."""
+    """The device for an op of the tower that runs on `device`.
+
+    An op that reads or writes a variable goes to the variable. One that a GPU cannot run goes to
+    the CPU. Otherwise, any `tf.device` scope in the `model_fn` overrides `device`.
+    """
     handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
     if handles and op.type not in graphs.CALLS | {"While"}:
-        # It runs there anyway, and the gradient ops that follow it must be told the truth.
+        # TensorFlow would run it there anyway. Its gradient ops copy the device that is recorded
+        # here, so that has to be the real one.
         return str(handles[0].device)
     spec = tf.DeviceSpec.from_string(device)
     if spec.device_type == "GPU":

@@ -10,7 +10,8 @@ from estimator_heads import graphs
 from estimator_heads.replicated.split import Shard
 from estimator_heads.specs.modes import Reduction
 
-_LINEAR: dict[str, Callable[..., tf.Tensor]] = {
+# Ops for which merging the operands and then applying the op gives the whole batch's value.
+_LINEAR_OPS: dict[str, Callable[..., tf.Tensor]] = {
     "Add": tf.add,
     "AddV2": tf.add,
     "Sub": tf.subtract,
@@ -18,8 +19,9 @@ _LINEAR: dict[str, Callable[..., tf.Tensor]] = {
     "Neg": tf.negative,
     "Identity": tf.identity,
 }
-_QUOTIENTS = {"RealDiv": tf.divide, "DivNoNan": tf.math.divide_no_nan}
-_SHAPES = ("Shape", "Size", "OnesLike", "ZerosLike")
+_DIVISIONS = {"RealDiv": tf.divide, "DivNoNan": tf.math.divide_no_nan}
+# Ops that look at their input's shape, and not at its values.
+_SHAPE_OPS = ("Shape", "Size", "OnesLike", "ZerosLike")
 
 
 class LossMerger:
@@ -30,9 +32,15 @@ class LossMerger:
     With no `reduction`, a term's own last op says which.
 
     Args:
-        shards: Of the towers; the lead's comes first.
+        shards: Each tower's part of the batch. The first is that of the lead tower, whose graph
+            goes on to train.
         local: The lead's ops that depend on its own rows.
-        merged: Its ops that depend on something already merged.
+        merged: The lead's ops that depend on something that has been merged already.
+        reduction: How each tower reduced its rows' losses, or `None` if that is not known.
+
+    Attributes:
+        is_plain: Whether `weighted` alone would have given the same as every `merge` so far. Only
+            then can gradients that the towers took by themselves be combined.
     """
 
     def __init__(
@@ -44,39 +52,58 @@ class LossMerger:
     ) -> None:
         self._shards, self._local, self._merged, self._reduction = shards, local, merged, reduction
         self.is_plain = True
-        """Whether `weighted` alone would have given the same."""
 
     def merge(self, losses: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The whole batch's value of a loss, or of one of its terms, from each tower's."""
         lead = losses[0]
         if lead.op not in self._local:
+            # Every tower has this same term. It counts once, where a sum over towers repeats it.
             is_constant = tf.get_static_value(lead) is not None
             self.is_plain &= is_constant or self._reduction != Reduction.SUM
             return lead
+        # A term is taken apart only if every tower computed it with the same kind of op.
         forms = {(loss.op.type, len(loss.op.inputs)) for loss in losses}
+        # `operands[i]` holds every tower's input `i` of that op.
         operands = list(zip(*(loss.op.inputs for loss in losses), strict=False))
         kind = lead.op.type if len(forms) == 1 else None
-        if kind in _LINEAR:
-            return _LINEAR[kind](*map(self.merge, operands))
+        if kind in _LINEAR_OPS:
+            return _LINEAR_OPS[kind](*map(self.merge, operands))
         if kind in ("Reshape", "Squeeze", "Cast") and operands[0][0].dtype.is_floating:
             return tf.cast(tf.reshape(self.merge(operands[0]), tf.shape(lead)), lead.dtype)
-        if kind == "Sum" and operands[0][0].op.type == "Pack":  # A list of terms.
+        if kind == "Sum" and operands[0][0].op.type == "Pack":  # A sum over a list of terms.
             terms = zip(*(packed.op.inputs for packed in operands[0]), strict=True)
             return tf.reduce_sum([self.merge(term) for term in terms])
-        if kind == "Mul" and any(map(self._is_factor, operands)):
-            return tf.multiply(*(o[0] if self._is_factor(o) else self.merge(o) for o in operands))
-        if kind in _QUOTIENTS and self._is_factor(operands[1]) and self._reduction is not None:
-            return _QUOTIENTS[kind](self.merge(operands[0]), operands[1][0])
+        if kind == "Mul" and any(map(self._is_shared_factor, operands)):
+            left, right = (
+                operand[0] if self._is_shared_factor(operand) else self.merge(operand)
+                for operand in operands
+            )
+            return tf.multiply(left, right)
+        if (
+            kind in _DIVISIONS
+            and self._is_shared_factor(operands[1])
+            and self._reduction is not None
+        ):
+            return _DIVISIONS[kind](self.merge(operands[0]), operands[1][0])
         if lead.op in self._merged:
             raise ValueError(
                 f"replicate_model_fn: cannot merge {lead.name!r}, which mixes a head's loss with "
                 "one tower's rows. Add such terms to the head's loss instead."
             )
-        if kind in _QUOTIENTS and self._reduction != Reduction.SUM and self._counts(operands[1][0]):
-            return _QUOTIENTS[kind](*(self.weighted(o, o[0].op.type != "Mean") for o in operands))
+        may_be_a_mean = kind in _DIVISIONS and self._reduction != Reduction.SUM
+        if may_be_a_mean and self._depends_on_rows(denominator=operands[1][0]):
+            # A weighted mean is the total of the numerators over the total of the denominators.
+            numerator, denominator = (
+                self.weighted(operand, add=operand[0].op.type != "Mean") for operand in operands
+            )
+            return _DIVISIONS[lead.op.type](numerator, denominator)
         return self.weighted(losses, self._is_sum(lead))
 
     def weighted(self, values: Sequence[tf.Tensor], add: bool) -> tf.Tensor:
-        """The values' sum if `add`, else their mean weighted by rows."""
+        """The sum of the towers' values if `add`, or else their mean weighted by the towers' rows.
+
+        The values may be losses or gradients. Sparse gradients stay sparse.
+        """
         is_sparse = all(isinstance(value, tf.IndexedSlices) for value in values)
         dense = [value.values if is_sparse else tf.convert_to_tensor(value) for value in values]
         parts = [
@@ -88,24 +115,27 @@ class LossMerger:
         indices = tf.concat([value.indices for value in values], 0)
         return tf.IndexedSlices(tf.concat(parts, 0), indices, values[0].dense_shape)
 
-    def _is_factor(self, tensors: Sequence[tf.Tensor]) -> bool:
-        """Whether this is the same in every tower, and not, say, one over the shard's size."""
+    def _is_shared_factor(self, tensors: Sequence[tf.Tensor]) -> bool:
+        """Whether this is the same in every tower, unlike, say, one over the shard's size."""
         if tensors[0].op in self._local:
             return False
         first, *others = map(tf.get_static_value, tensors)
         return all(np.array_equal(first, other) for other in others)
 
-    def _counts(self, denominator: tf.Tensor) -> bool:
-        """Whether a denominator is a count of the rows, or a sum of their weights."""
+    def _depends_on_rows(self, denominator: tf.Tensor) -> bool:
+        """Whether a denominator is a count of the rows, or a sum of their weights.
+
+        A sum of weights also clears `is_plain`, since `weighted` weighs the towers by their rows.
+        """
         if denominator.op not in self._local:
             return False
-        sources = (tensor.op for tensor in self._shards[0].tensors)
-        self.is_plain &= denominator.op not in graphs.descendants(
-            sources, stop=lambda op: op.type in _SHAPES
-        )
+        inputs = (tensor.op for tensor in self._shards[0].tensors)
+        from_values = graphs.descendants(inputs, stop=lambda op: op.type in _SHAPE_OPS)
+        self.is_plain &= denominator.op not in from_values
         return True
 
     def _is_sum(self, term: tf.Tensor) -> bool:
+        """Whether to add a term up over the towers, and not to average it."""
         looks_like_a_sum = term.op.type in ("Sum", "L2Loss")
         if self._reduction is None:
             return looks_like_a_sum

@@ -1,14 +1,15 @@
 """Joins the towers' predictions and export outputs along the batch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import tensorflow as tf
 
 from estimator_heads.export.outputs import ClassificationOutput, PredictOutput, RegressionOutput
 from estimator_heads.replicated.tower import Towers
 
-_FIELDS = {
+# The attributes of each export output, which are also the arguments that make one.
+_OUTPUT_FIELDS = {
     PredictOutput: ("outputs",),
     RegressionOutput: ("value", "fallback"),
     ClassificationOutput: ("scores", "classes", "fallback"),
@@ -16,13 +17,20 @@ _FIELDS = {
 
 
 class Joiner:
-    """Concatenates tensors, dicts of them and export outputs. Each tensor is joined once."""
+    """Concatenates tensors, dicts of them and export outputs. Each tensor is joined once.
+
+    Args:
+        towers: The towers whose values are joined.
+        strict: Whether to refuse a scalar that depends on a tower's rows. Otherwise the lead
+            tower's value stands for the whole batch.
+    """
 
     def __init__(self, towers: Towers, strict: bool) -> None:
-        self._shards, self._local, self._strict = towers.shards, towers.local_ops(), strict
-        self._joined: dict[Any, tf.Tensor] = {}
+        self._shards, self._local_ops, self._strict = towers.shards, towers.local_ops(), strict
+        self._joined: dict[tuple[Hashable, ...], tf.Tensor] = {}
 
     def join(self, name: str, values: Sequence[Any]) -> Any:
+        """One value for the whole batch, from each tower's in batch order. `name` is for errors."""
         kinds = [_kind(value) for value in values]
         check_same(f"the type of {name}", [kind.__name__ for kind in kinds])
         lead, kind = values[0], kinds[0]
@@ -31,9 +39,12 @@ class Joiner:
         if kind is dict:
             check_same(f"the keys of {name}", [sorted(value, key=str) for value in values])
             return {key: self.join(f"{name}[{key!r}]", [v[key] for v in values]) for key in lead}
-        if kind in _FIELDS:
-            fields = {f: [getattr(value, f, None) for value in values] for f in _FIELDS[kind]}
-            return kind(**{f: self.join(f"{name}.{f}", parts) for f, parts in fields.items()})
+        if kind in _OUTPUT_FIELDS:
+            joined = {}
+            for field in _OUTPUT_FIELDS[kind]:
+                parts = [getattr(value, field, None) for value in values]
+                joined[field] = self.join(f"{name}.{field}", parts)
+            return kind(**joined)
         if kind is not tf.Tensor:
             raise ValueError(f"replicate_model_fn: cannot join {name}, a {kind.__name__}.")
         check_same(f"the dtype of {name}", [value.dtype.name for value in values])
@@ -43,12 +54,14 @@ class Joiner:
         return self._joined[key]
 
     def _concatenate(self, name: str, tensors: list[tf.Tensor]) -> tf.Tensor:
-        lead, is_local = tensors[0], tensors[0].op in self._local
+        lead, is_local = tensors[0], tensors[0].op in self._local_ops
         if lead.shape.rank == 0:
             if is_local and self._strict:
                 raise ValueError(f"replicate_model_fn: {name} needs a batch axis, got a scalar.")
             return lead
-        # A known batch size turns a tiled constant into one that no longer depends on the rows.
+        # What does not depend on the rows, such as a variable, is the same in every tower and is
+        # returned once. But with a static batch size, a constant that is tiled for each row does
+        # not depend on them either. It is recognised by having as many rows as its shard.
         sizes = [tensor.shape[:1].num_elements() for tensor in tensors]
         rows = [shard.rows if isinstance(shard.rows, int) else -1 for shard in self._shards]
         if not is_local and (sizes != rows or _is_a_variable(lead)):
@@ -60,7 +73,8 @@ class Joiner:
         return tf.concat(pieces, 0)
 
 
-def check_same(what: str, by_tower: Sequence[Any]) -> None:
+def check_same(what: str, by_tower: Sequence[object]) -> None:
+    """Raises unless every tower has the same value."""
     for index, value in enumerate(by_tower):
         if value != by_tower[0]:
             raise ValueError(
@@ -70,6 +84,7 @@ def check_same(what: str, by_tower: Sequence[Any]) -> None:
 
 
 def _own_length(tensor: tf.Tensor, has_rows: tf.Tensor) -> tf.Tensor:
+    """How many of a tower's output rows to keep: none, if its input row was borrowed."""
     return tf.where(has_rows, tf.shape(tensor)[0], 0)
 
 
@@ -79,11 +94,12 @@ def _is_a_variable(tensor: tf.Tensor) -> bool:
     return tensor.op.type in ("ReadVariableOp", "VariableV2")
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: object) -> type:
+    """The class that decides how a value is joined."""
     if isinstance(value, tf.Tensor | tf.Variable):
-        return tf.Tensor
+        return cast(type, tf.Tensor)
     if isinstance(value, Mapping):
         return dict
-    # By name, so that `tf.estimator`'s own outputs are recognised too.
+    # Classes are matched by name, so that `tf.estimator`'s own outputs are recognised too.
     names = {base.__name__ for base in type(value).__mro__}
-    return next((kind for kind in _FIELDS if kind.__name__ in names), type(value))
+    return next((kind for kind in _OUTPUT_FIELDS if kind.__name__ in names), type(value))

@@ -1,11 +1,20 @@
-"""Splits a batch into consecutive shards whose sizes differ by one row at most."""
+"""Splits a batch into consecutive shards whose sizes differ by one row at most.
+
+Seven rows over three towers give shards of rows 0 to 2, 3 to 4 and 5 to 6. Scalars, and values that
+are not tensors, go to every shard whole.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+
+_Batched: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
+
+_Count: TypeAlias = int | tf.Tensor
+"""A number of rows: an `int` if it is known while the graph is built, or else a scalar tensor."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +33,7 @@ class Shard:
     """
 
     inputs: Any
-    rows: int | tf.Tensor
+    rows: _Count
     fraction: float | tf.Tensor
     has_rows: tf.Tensor | None
     tensors: list[tf.Tensor]
@@ -41,7 +50,7 @@ def split(batch: Mapping[str, Any], count: int) -> list[Shard]:
     batch = tf.nest.map_structure(
         lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf, batch
     )
-    named = {name: leaf for name, leaf in _named_leaves(batch, "") if _has_rows(leaf)}
+    named = {name: leaf for name, leaf in _named_leaves(batch, "") if _has_batch_axis(leaf)}
     if not named:
         return []
     size, checks = _batch_size(named)
@@ -51,28 +60,30 @@ def split(batch: Mapping[str, Any], count: int) -> list[Shard]:
         return [_shard(batch, size, index, count) for index in range(count)]
 
 
-def _shard(batch: Any, size: Any, index: int, count: int) -> Shard:
-    known = isinstance(size, int)
-    smaller = min if known else tf.minimum
-    start = index * (size // count) + smaller(index, size % count)
-    rows = taken = (size + (count - 1 - index)) // count
-    has_rows = None if known or index == 0 else rows > 0
-    if has_rows is not None:
-        start, taken = tf.where(has_rows, start, 0), tf.where(has_rows, rows, tf.minimum(size, 1))
+def _shard(batch: Mapping[str, Any], size: _Count, index: int, count: int) -> Shard:
+    """Shard `index` of `count`. The first `size % count` shards get one row more than the rest."""
+    is_static = isinstance(size, int)
+    minimum = min if is_static else tf.minimum
+    start = index * (size // count) + minimum(index, size % count)
+    rows = length = (size + (count - 1 - index)) // count
+    has_rows = None if is_static or index == 0 else rows > 0
+    if has_rows is not None:  # A shard without rows of its own borrows the batch's first.
+        start = tf.where(has_rows, start, 0)
+        length = tf.where(has_rows, rows, tf.minimum(size, 1))
     pieces = []
 
-    def cut(leaf: Any) -> Any:
-        if not _has_rows(leaf):
+    def cut(leaf: object) -> object:
+        if not _has_batch_axis(leaf):
             return leaf
-        pieces.append(_rows(leaf, start, taken))
+        pieces.append(_slice_rows(leaf, start, length))
         return pieces[-1]
 
     inputs = tf.nest.map_structure(cut, batch)
-    fraction = rows / size if known else tf.cast(rows / tf.maximum(size, 1), tf.float32)
+    fraction = rows / size if is_static else tf.cast(rows / tf.maximum(size, 1), tf.float32)
     return Shard(inputs, rows, fraction, has_rows, tf.nest.flatten(pieces, expand_composites=True))
 
 
-def _rows(value: Any, start: Any, count: Any) -> Any:
+def _slice_rows(value: _Batched, start: _Count, count: _Count) -> _Batched:
     shape = tf.TensorShape([count if isinstance(count, int) else None]).concatenate(value.shape[1:])
     if isinstance(value, tf.SparseTensor):
         rest = value.dense_shape[1:]
@@ -85,14 +96,14 @@ def _rows(value: Any, start: Any, count: Any) -> Any:
     return piece
 
 
-def _batch_size(named: Mapping[str, Any]) -> tuple[int | tf.Tensor, list[tf.Operation]]:
+def _batch_size(named: Mapping[str, _Batched]) -> tuple[_Count, list[tf.Operation]]:
     """The size that all tensors must share, and the checks that have to wait for a run."""
     problem = "replicate_model_fn: every tensor but a scalar must have the same batch size, got"
     static = {name: value.shape[:1].num_elements() for name, value in named.items()}
     known = {name: size for name, size in static.items() if size is not None}
     if len(set(known.values())) > 1:
         raise ValueError(f"{problem} {known}.")
-    sizes = {name: known[name] if name in known else _size(named[name]) for name in named}
+    sizes = {name: known[name] if name in known else _dynamic_size(named[name]) for name in named}
     first = next(iter(known or sizes))
     checks = [
         tf.raw_ops.Assert(
@@ -104,18 +115,20 @@ def _batch_size(named: Mapping[str, Any]) -> tuple[int | tf.Tensor, list[tf.Oper
     return sizes[first], checks
 
 
-def _size(value: Any) -> tf.Tensor:
+def _dynamic_size(value: _Batched) -> tf.Tensor:
     return value.nrows(tf.int32) if isinstance(value, tf.RaggedTensor) else tf.shape(value)[0]
 
 
-def _has_rows(leaf: Any) -> bool:
+def _has_batch_axis(leaf: object) -> bool:
     return isinstance(leaf, tf.Tensor | tf.SparseTensor | tf.RaggedTensor) and leaf.shape.rank != 0
 
 
-def _named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _named_leaves(value: object, name: str) -> Iterator[tuple[str, Any]]:
+    """Each leaf of a nested structure, with a path such as `features['x']` for errors."""
     if not tf.nest.is_nested(value):
         yield name, value
         return
     parts = value if isinstance(value, list | tuple) else tf.nest.flatten(value)
-    for key, part in value.items() if isinstance(value, Mapping) else enumerate(parts):
+    keyed_parts = value.items() if isinstance(value, Mapping) else enumerate(parts)
+    for key, part in keyed_parts:
         yield from _named_leaves(part, f"{name}[{key!r}]" if name else str(key))

@@ -8,12 +8,13 @@ from estimator_heads import validation
 from estimator_heads.compat import keras_compat
 from estimator_heads.training import gradients, workers
 from estimator_heads.training.model import HeadModel
+from estimator_heads.type_aliases import Path
 
 
 class Checkpoints:
     """Restores the latest checkpoint in a directory, and lets `train_epoch` add to them.
 
-    A checkpoint holds the variables, the optimizer with its step, and the place in the data.
+    A checkpoint holds the variables, the optimizer with its step, and the position in the data.
 
     Args:
         model: Compiled, with its variables made.
@@ -36,7 +37,7 @@ class Checkpoints:
     def __init__(
         self,
         model: HeadModel,
-        directory: str | os.PathLike[str],
+        directory: Path,
         *,
         every: int = 1000,
         keep: int = 3,
@@ -52,25 +53,32 @@ class Checkpoints:
         self._strategy = model.distribute_strategy
         with self._strategy.scope():
             gradients.build(model.optimizer, model.trainable_variables)
-            self._place = tf.Variable([0, 0], trainable=False, dtype=tf.int64)
-        # Keras 3 does not track seeds, or the layers that a body keeps in a list.
+            self._position = tf.Variable([0, 0], trainable=False, dtype=tf.int64)
+        # The variables are also listed by themselves, because under Keras 3 a checkpoint of the
+        # body misses its seeds, and the layers that it keeps in a list.
         variables = [keras_compat.tf_variable(variable) for variable in model.body.variables]
         self._checkpoint = tf.train.Checkpoint(
-            body=model.body, variables=variables, optimizer=model.optimizer, place=self._place
+            body=model.body, variables=variables, optimizer=model.optimizer, place=self._position
         )
-        # Made now, since within the scope it would be a collective op that not all workers reach.
+        # Create the save counter now. A restore would create it inside the strategy's scope, where
+        # that is a collective op which not every worker reaches.
         _ = self._checkpoint.save_counter
-        self._manager = tf.train.CheckpointManager(self._checkpoint, os.fspath(directory), keep)
+        self._manager = tf.train.CheckpointManager(self._checkpoint, os.fsdecode(directory), keep)
         if latest := self._manager.latest_checkpoint:
             self._restore(latest)
-        self.epoch, self.batch = map(int, self._place.numpy())
+        self.epoch, self.batch = map(int, self._position.numpy())
         self._check_workers_agree()
 
     def belongs_to(self, model: HeadModel) -> bool:
+        """Whether these are checkpoints of this model, with the optimizer that it has now."""
         return model is self.model and model.optimizer is self._optimizer
 
     def save(self) -> None:
-        """Writes a checkpoint now. Every worker must call it."""
+        """Writes a checkpoint now. Every worker must call it.
+
+        Raises:
+            FloatingPointError: A weight is NaN. Nothing is written.
+        """
         for variable in self.model.weights:
             value = tf.convert_to_tensor(keras_compat.tf_variable(variable))
             if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
@@ -78,7 +86,7 @@ class Checkpoints:
                     f"Checkpoints: {getattr(variable, 'path', variable.name)} holds NaN, so "
                     "nothing was saved. The earlier checkpoints are intact."
                 )
-        self._place.assign([self.epoch, self.batch])
+        self._position.assign([self.epoch, self.batch])
         if workers.is_chief(self._strategy):
             self._manager.save()
         else:
@@ -97,15 +105,16 @@ class Checkpoints:
         keras_compat.refresh_normalization(self.model.body)
 
     def _check_workers_agree(self) -> None:
-        """Workers that restored different checkpoints would train different models."""
+        """Raises if workers restored different checkpoints, and so would train different models."""
         if self._strategy.num_replicas_in_sync == 1:
             return
         own = self._strategy.experimental_distribute_values_from_function(
             lambda _: tf.constant([[self.epoch, self.batch]])
         )
-        places = sorted(set(map(tuple, self._strategy.gather(own, 0).numpy().tolist())))
-        if len(places) > 1:
+        gathered = self._strategy.gather(own, 0).numpy().tolist()
+        positions = sorted({(epoch, batch) for epoch, batch in gathered})
+        if len(positions) > 1:
             raise ValueError(
                 f"Checkpoints: every worker must see the same {self._manager.directory!r}, "
-                f"got checkpoints at (epoch, batch) {places}."
+                f"got checkpoints at (epoch, batch) {positions}."
             )

@@ -1,9 +1,14 @@
-"""A plain training loop, an epoch at a time."""
+"""A plain training loop, an epoch at a time.
+
+for _ in range(10):
+    train_epoch(model, training_batches)
+    print(evaluate(model, held_out_batches)["loss"])
+"""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -13,10 +18,13 @@ from estimator_heads.training.checkpoints import Checkpoints
 from estimator_heads.training.model import HeadModel
 from estimator_heads.training.tally import scalars
 
+_Batch: TypeAlias = tuple[Any, ...]
+"""`(features, labels)` or `(features, labels, sample_weight)`."""
+
 
 def train_epoch(
     model: HeadModel,
-    dataset: Iterable[Any],
+    dataset: Iterable[_Batch],
     *,
     steps: int | None = None,
     log_every: int = 100,
@@ -50,17 +58,15 @@ def train_epoch(
     """
     log_every = validation.count("train_epoch", "log_every", log_every, 1)
     if isinstance(model, HeadModel) and steps is not None and _is_endless(dataset):
-        if model.step.endless[0] is not dataset:
-            batches = _distributed("train_epoch", model.distribute_strategy, dataset)
-            model.step.endless = dataset, iter(batches)
-        dataset = model.step.endless[1]
+        dataset = _lasting_iterator(model, dataset)
     epoch = _Epoch("train_epoch", model, dataset, steps, writer, verbose)
     if getattr(model, "optimizer", None) is None:
         raise ValueError("train_epoch: model has no optimizer. Call model.compile(optimizer=...).")
     if checkpoints and not checkpoints.belongs_to(model):
         raise ValueError("train_epoch: checkpoints must be of this model, made after compile().")
-    step, skipped = model.step, checkpoints.batch if checkpoints else 0
-    logged_step, previous = _global_step(model), 0.0
+    step = model.step
+    skipped = checkpoints.batch if checkpoints else 0
+    logged_step, previous_sums = _global_step(model), 0.0
     for done, batch in epoch.batches(skipped):
         # Saving before a batch, not after one, leaves a resumed epoch something to report.
         if checkpoints and done > skipped and done % checkpoints.every == 0:
@@ -68,10 +74,14 @@ def train_epoch(
         sums = epoch.run(batch, training=True)
         if checkpoints:
             checkpoints.batch = done + 1
-        step.unlogged, previous = step.unlogged + (sums - previous), sums
-        if (now := _global_step(model)) != logged_step and now % log_every == 0:
-            epoch.write(step.tally.mean_losses(step.unlogged))
-            logged_step, step.unlogged = now, 0.0
+        # The sums start over with each epoch, but a logging interval may span two epochs.
+        step.unlogged = step.unlogged + (sums - previous_sums)
+        previous_sums = sums
+        # The global step may stand still for a batch, as it does under gradient accumulation.
+        global_step = _global_step(model)
+        if global_step != logged_step and global_step % log_every == 0:
+            epoch.write_summaries(step.tally.mean_losses(step.unlogged))
+            logged_step, step.unlogged = global_step, 0.0
     results = epoch.finish(prefix="epoch/")
     if checkpoints:
         checkpoints.epoch, checkpoints.batch = checkpoints.epoch + 1, 0
@@ -81,16 +91,26 @@ def train_epoch(
 
 def evaluate(
     model: HeadModel,
-    dataset: Iterable[Any],
+    dataset: Iterable[_Batch],
     *,
     steps: int | None = None,
     writer: tf.summary.SummaryWriter | None = None,
     verbose: bool = True,
 ) -> dict[str, Any]:
-    """The losses, averaged by example, and the metrics, as floats or arrays.
+    """Computes the losses and metrics over a dataset, and changes no weight.
 
-    The arguments and errors are `train_epoch`'s, but the model need not be compiled. `writer` gets
-    the scalar results at the training step.
+    Args:
+        model: It need not be compiled.
+        dataset: Batches, as for `train_epoch`.
+        steps: Stops after this many batches. An endless dataset needs it.
+        writer: Gets the scalar results, at the model's training step.
+        verbose: Shows a progress bar.
+
+    Returns:
+        The losses, averaged by example, and the metrics, as floats or arrays.
+
+    Raises:
+        FloatingPointError: The loss is NaN or infinite.
 
     Example:
         `evaluate(model, held_out.batch(256))["auc"]`
@@ -105,11 +125,17 @@ class _Epoch:
     """One pass over a dataset, with its progress bar and summaries."""
 
     def __init__(
-        self, owner: str, model: HeadModel, dataset: Any, steps: Any, writer: Any, verbose: bool
+        self,
+        owner: str,
+        model: HeadModel,
+        dataset: Iterable[_Batch],
+        steps: int | None,
+        writer: tf.summary.SummaryWriter | None,
+        verbose: bool,
     ) -> None:
         if not isinstance(model, HeadModel):
             raise TypeError(f"{owner}: model must be a HeadModel, got {model!r}.")
-        self._owner, self._model, self._done = owner, model, 0
+        self._owner, self._model, self._batches_done = owner, model, 0
         self._steps = None if steps is None else validation.count(owner, "steps", steps, 1)
         length = self._length(dataset)
         self._dataset = _distributed(owner, model.distribute_strategy, dataset)
@@ -120,16 +146,15 @@ class _Epoch:
         bar = tf.keras.utils.Progbar(length, stateful_metrics=keys)
         self._bar = bar if verbose and is_chief else None
 
-    def batches(self, skipped: int = 0) -> Iterator[tuple[int, Any]]:
-        """Each batch, after the number of batches before it."""
+    def batches(self, skipped: int = 0) -> Iterator[tuple[int, _Batch]]:
+        """Resets the metrics, then yields each batch with the count of those before it."""
         self._model.reset_metrics()
-        for done, batch in enumerate(
-            itertools.islice(self._dataset, skipped, self._steps), skipped
-        ):
-            self._done = done + 1
+        remaining = itertools.islice(self._dataset, skipped, self._steps)
+        for done, batch in enumerate(remaining, skipped):
+            self._batches_done = done + 1
             yield done, batch
 
-    def run(self, batch: Any, training: bool) -> tf.Tensor:
+    def run(self, batch: _Batch, training: bool) -> tf.Tensor:
         """Runs a step, and returns the loss sums so far."""
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
             raise ValueError(
@@ -142,25 +167,27 @@ class _Epoch:
         losses = {key: float(value) for key, value in step.tally.mean_losses(sums).items()}
         if broken := {key: value for key, value in losses.items() if not math.isfinite(value)}:
             raise FloatingPointError(
-                f"{self._owner}: the loss must be finite, got {broken} in batch {self._done} of "
-                f"the epoch, at step {_global_step(self._model)}. Look for NaN in the features, "
-                "a learning rate that is too high or, under XLA, invalid labels or weights."
+                f"{self._owner}: the loss must be finite, got {broken} in batch "
+                f"{self._batches_done} of the epoch, at step {_global_step(self._model)}. "
+                "Look for NaN in the features, a learning rate that is too high or, under XLA, "
+                "invalid labels or weights."
             )
         if self._bar:
-            self._bar.update(self._done, losses.items(), finalize=False)
+            self._bar.update(self._batches_done, losses.items(), finalize=False)
         return sums
 
     def finish(self, prefix: str = "") -> dict[str, Any]:
-        if not self._done:
+        """Returns the epoch's results, and writes the scalar ones with `prefix` on their tags."""
+        if not self._batches_done:
             raise ValueError(f"{self._owner}: dataset must have a batch left to run, got none.")
         results = self._model.step.tally.results()
-        self.write({prefix + key: value for key, value in scalars(results).items()})
+        self.write_summaries({prefix + key: value for key, value in scalars(results).items()})
         if self._bar:
-            self._bar.target = self._done
-            self._bar.update(self._done, scalars(results).items(), finalize=True)
+            self._bar.target = self._batches_done
+            self._bar.update(self._batches_done, scalars(results).items(), finalize=True)
         return results
 
-    def write(self, values: Mapping[str, Any]) -> None:
+    def write_summaries(self, values: Mapping[str, float | tf.Tensor]) -> None:
         if self._writer is None:
             return
         # Unlike `tf.summary.scalar`, this works where TensorBoard is not installed.
@@ -171,7 +198,8 @@ class _Epoch:
             tf.summary.experimental.write_raw_pb(summary.SerializeToString())
         self._writer.flush()
 
-    def _length(self, dataset: Any) -> int | None:
+    def _length(self, dataset: Iterable[_Batch]) -> int | None:
+        """How many batches the epoch will have, if that is known."""
         if not isinstance(dataset, tf.data.Dataset):
             return self._steps
         batches = int(dataset.cardinality())
@@ -180,12 +208,25 @@ class _Epoch:
         return min(batches, self._steps or batches) if batches > 0 else self._steps
 
 
-def _is_endless(dataset: Any) -> bool:
-    is_dataset = isinstance(dataset, tf.data.Dataset)
-    return is_dataset and int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY
+def _is_endless(dataset: Iterable[_Batch]) -> bool:
+    if not isinstance(dataset, tf.data.Dataset):
+        return False
+    return bool(int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY)
 
 
-def _distributed(owner: str, strategy: tf.distribute.Strategy, dataset: Any) -> Any:
+def _lasting_iterator(model: HeadModel, dataset: tf.data.Dataset) -> Iterable[_Batch]:
+    """An iterator that the model keeps, so that each epoch goes on where the last one stopped."""
+    if model.step.endless[0] is not dataset:
+        batches = _distributed("train_epoch", model.distribute_strategy, dataset)
+        model.step.endless = dataset, iter(batches)
+    iterator: Iterator[_Batch] = model.step.endless[1]
+    return iterator
+
+
+def _distributed(
+    owner: str, strategy: tf.distribute.Strategy, dataset: Iterable[_Batch]
+) -> tf.distribute.DistributedDataset | Iterable[_Batch]:
+    """The dataset with each batch divided among the strategy's replicas."""
     if isinstance(dataset, tf.data.Dataset):
         return strategy.experimental_distribute_dataset(dataset)
     is_split = isinstance(

@@ -7,37 +7,57 @@ then its descriptions are replaced with ours.
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
+from google.protobuf.message import Message
+from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.export import atomic
 from estimator_heads.export.outputs import SignatureDef
+from estimator_heads.export.receivers import ReceiverFn
 from estimator_heads.export.signatures import build_all_signature_defs, with_default
 from estimator_heads.training import workers
+from estimator_heads.type_aliases import Path
 
-_Field = tuple[Any, str]
-"""A protocol buffer, and the name of one of its fields."""
+if TYPE_CHECKING:  # That module imports this one.
+    from estimator_heads.training.model import HeadModel
+
+
+class _NameField(NamedTuple):
+    """The field of a signature that holds the name of one dense tensor in the graph."""
+
+    message: Message
+    field: str
+
+    def read(self) -> str:
+        return str(getattr(self.message, self.field))
+
+    def write(self, tensor_name: str) -> None:
+        setattr(self.message, self.field, tensor_name)
 
 
 def export(
-    model: Any,
-    base: atomic.Path,
-    receiver_fn: Callable[[], Any],
-    assets_extra: Mapping[str, str] | None,
+    model: "HeadModel",
+    base: Path,
+    receiver_fn: ReceiverFn,
+    assets_extra: Mapping[str, Path] | None,
 ) -> str | None:
     """See `HeadModel.export_saved_model`."""
     if not model.body.built:
         raise ValueError("HeadModel: train, load or call the model before exporting it.")
-    root = tf.train.Checkpoint()  # Holds no layers, so loading needs neither Keras nor us.
+    # The root holds no layers, so that loading needs neither Keras nor this library.
+    root = tf.train.Checkpoint()
     with compat.tracing_for_export(model.body) as tables:
         traced, signatures = _trace(model, receiver_fn)
-    root.variables, root.tables = [keras_compat.tf_variable(v) for v in model.variables], tables
-    functions = {name: _function(traced, signature) for name, signature in signatures.items()}
+    root.variables = [keras_compat.tf_variable(v) for v in model.variables]
+    root.tables = tables
+    functions = {
+        name: _signature_function(traced, signature) for name, signature in signatures.items()
+    }
     if not workers.is_chief(model.distribute_strategy):
         with workers.scratch_path() as path:
             tf.saved_model.save(root, path, functions)
@@ -45,11 +65,13 @@ def export(
     directory = atomic.next_version(base)
     with atomic.publishing(directory, assets_extra) as staging:
         tf.saved_model.save(root, staging, functions)
-        _describe(staging, signatures)
+        _replace_signatures(staging, signatures)
     return directory
 
 
-def _trace(model: Any, receiver_fn: Callable[[], Any]) -> tuple[Any, dict[str, SignatureDef]]:
+def _trace(
+    model: "HeadModel", receiver_fn: ReceiverFn
+) -> tuple[tf.types.experimental.ConcreteFunction, dict[str, SignatureDef]]:
     """A graph from the receiver's placeholders to the predictions, and its signatures."""
     signatures: dict[str, SignatureDef] = {}
 
@@ -68,42 +90,44 @@ def _trace(model: Any, receiver_fn: Callable[[], Any]) -> tuple[Any, dict[str, S
     return tf.compat.v1.wrap_function(serve, []), signatures
 
 
-def _function(traced: Any, signature: SignatureDef) -> Any:
+def _signature_function(
+    traced: tf.types.experimental.ConcreteFunction, signature: SignatureDef
+) -> tf.types.experimental.ConcreteFunction:
     """The part of the graph that a signature runs, as a function of dense tensors by key."""
-    feeds, fetches = (
-        {key: traced.graph.get_tensor_by_name(getattr(*field)) for key, field in fields.items()}
-        for fields in (_input_fields(signature), dict(_fields(signature.outputs)))
-    )
+    find = traced.graph.get_tensor_by_name
+    feeds = {key: find(field.read()) for key, field in _input_fields(signature).items()}
+    fetches = {key: find(field.read()) for key, field in _fields(signature.outputs)}
     pruned = traced.prune(list(feeds.values()), fetches)
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype, key) for key, tensor in feeds.items()]
     return tf.function(lambda *fed: pruned(*fed), autograph=False).get_concrete_function(*specs)
 
 
-def _fields(infos: Mapping[str, Any]) -> Iterator[tuple[str, _Field]]:
-    """Each dense tensor's key, and where the signature holds its name in the graph."""
+def _fields(infos: Mapping[str, meta_graph_pb2.TensorInfo]) -> Iterator[tuple[str, _NameField]]:
+    """A key and a name field for each dense tensor. A sparse or ragged tensor has several."""
     for key, info in sorted(infos.items()):
         if info.HasField("coo_sparse"):
             for part in ("indices", "values", "dense_shape"):
-                yield f"{key}_{part}", (info.coo_sparse, f"{part}_tensor_name")
+                yield f"{key}_{part}", _NameField(info.coo_sparse, f"{part}_tensor_name")
         elif info.HasField("composite_tensor"):
             for i, component in enumerate(info.composite_tensor.components):
-                yield f"{key}_{i}", (component, "name")
+                yield f"{key}_{i}", _NameField(component, "name")
         else:
-            yield key, (info, "name")
+            yield key, _NameField(info, "name")
 
 
-def _input_fields(signature: SignatureDef) -> dict[str, _Field]:
+def _input_fields(signature: SignatureDef) -> dict[str, _NameField]:
     """`_fields` of the inputs, under distinct keys that can name a function's arguments."""
-    fields: dict[str, _Field] = {}
+    fields: dict[str, _NameField] = {}
     for key, field in _fields(signature.inputs):
         argument = re.sub(r"[^\w./-]", "_", key, flags=re.ASCII)
+        # A saved function's argument names are lowercased, so case cannot tell two apart.
         while argument.lower() in map(str.lower, fields):
             argument += "_"
         fields[argument] = field
     return fields
 
 
-def _describe(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
+def _replace_signatures(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
     """Puts our signatures in the file, pointed at the tensors of the functions that were saved."""
     path = os.path.join(directory, "saved_model.pb")
     with tf.io.gfile.GFile(path, "rb") as file:
@@ -111,12 +135,12 @@ def _describe(directory: str, signatures: Mapping[str, SignatureDef]) -> None:
     for name, ours in signatures.items():
         theirs = saved.meta_graphs[0].signature_def[name]
         for key, field in _input_fields(ours).items():
-            setattr(*field, theirs.inputs[key].name)
+            field.write(theirs.inputs[key].name)
         for key, field in _fields(ours.outputs):
-            setattr(*field, theirs.outputs[key].name)
+            field.write(theirs.outputs[key].name)
         theirs.CopyFrom(ours)
     with tf.io.gfile.GFile(path, "wb") as file:
         file.write(saved.SerializeToString(deterministic=True))
-    # The optional fingerprint is of the file as it was.
+    # The fingerprint, which is optional, no longer matches the file.
     if tf.io.gfile.exists(fingerprint := os.path.join(directory, "fingerprint.pb")):
         tf.io.gfile.remove(fingerprint)

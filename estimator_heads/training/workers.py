@@ -8,16 +8,21 @@ import tensorflow as tf
 
 
 def are_several(strategy: tf.distribute.Strategy) -> bool:
+    """Whether some of the strategy's replicas are in other processes."""
     replicas = strategy.num_replicas_in_sync
     return bool(replicas > 1 and replicas > len(strategy.extended.worker_devices))
 
 
 def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this process is the one that writes checkpoints, summaries and exports."""
     return bool(strategy.extended.should_checkpoint)
 
 
 @contextlib.contextmanager
 def scratch_path() -> Iterator[str]:
-    """Where the other workers write: reading a variable to save it may need all of them."""
+    """A path for a worker other than the chief to save to, which is deleted after the block.
+
+    Every worker has to save, because reading a variable may be an all-reduce that needs them all.
+    """
     with tempfile.TemporaryDirectory() as directory:
         yield f"{directory}/discarded"
