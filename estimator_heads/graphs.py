@@ -85,6 +85,17 @@ def is_in_a_graph(variable: tf.Variable) -> bool:
     return handle is None or bool(tf.is_symbolic_tensor(handle))
 
 
+def belongs_to(variable: object, graph: tf.Graph) -> bool:
+    """Whether this is a variable of that graph."""
+    first = parts(variable)[0] if isinstance(variable, tf.Variable) else None
+    return first is not None and is_in_a_graph(first) and first.graph is graph
+
+
+def initial_value(variable: tf.Variable) -> tf.Tensor:
+    """The tensor that a variable's initializer assigns, which can be fed."""
+    return variable.initializer.inputs[1]
+
+
 def checkpoint_name(variable: tf.Variable) -> str:
     return str(variable.name.partition(":")[0])
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.distribute.reductions import is_sum
 from estimator_heads.metrics.layout import Packed
-from estimator_heads.specs.modes import is_sum
 
 Gradients = Sequence[tf.Tensor | tf.IndexedSlices]
 _Nest = TypeVar("_Nest")

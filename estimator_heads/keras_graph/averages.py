@@ -22,7 +22,7 @@ def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> No
         return
     name = graphs.checkpoint_name
     index = {name(each.variable): [name(each.average), name(each.counter)] for each in averages}
-    with tf.init_scope(), tf.compat.v1.name_scope(""), tf.compat.v1.name_scope(None):
+    with tf.init_scope(), tf.compat.v1.name_scope(None):
         stored = tf.Variable(list(json.dumps(index).encode()), trainable=False, name=INDEX)
         graphs.make_local(stored, saved=True)
     record.unrestored_variables.append(stored)
@@ -31,7 +31,7 @@ def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> No
 def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
     """Replaces each weight that was just restored with its average, if the checkpoint has one."""
     reader = tf.train.load_checkpoint(checkpoint)
-    index = {}
+    index: dict[str, tuple[str, str]] = {}
     for key in reader.get_variable_to_shape_map():
         if key.startswith(INDEX):  # Each optimizer has its own.
             index |= json.loads(bytes(reader.get_tensor(key).tolist()))
@@ -41,6 +41,6 @@ def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
         if average is not None and reader.get_tensor(counter) > 0:
             for part in graphs.parts(variable):
                 initializers.append(part.initializer)
-                feed[part.initializer.inputs[1]] = reader.get_tensor(average)
+                feed[graphs.initial_value(part)] = reader.get_tensor(average)
     if initializers:
         session.run(initializers, feed)

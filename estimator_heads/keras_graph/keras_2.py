@@ -45,7 +45,7 @@ def batch_set_value(original: Function, tuples: Iterable[tuple[tf.Variable, Tens
 def batch_get_value(original: Function, tensors: Sequence[tf.Variable]) -> list[npt.ArrayLike]:
     """Wraps `backend.batch_get_value`, so that `get_weights` gives what the model starts from."""
     record = records.in_a_model_fn()
-    if record is None or not all(_is_of(record, each) for each in tensors):
+    if record is None or not all(graphs.belongs_to(each, record.graph) for each in tensors):
         return original(tensors)  # type: ignore[no-any-return]
     return [start_values.start_value(record, variable) for variable in tensors]
 
@@ -86,7 +86,7 @@ def _assign(
 ) -> object:
     record = records.current()
     # Keras's own session sets a variable by assigning a placeholder to it.
-    is_keras_own = tf.is_symbolic_tensor(value) and graphs.ops_of(value)[0].type == "Placeholder"
+    is_keras_own = any(op.type == "Placeholder" for op in graphs.ops_of(value))
     if (
         record is not None
         and not is_keras_own
@@ -97,8 +97,3 @@ def _assign(
         if records.activity.get() is not None:
             return variable
     return original(value, *args, **kwargs)
-
-
-def _is_of(record: Record, value: object) -> bool:
-    is_ours = isinstance(value, tf.Variable) and graphs.is_in_a_graph(value)
-    return is_ours and value.graph is record.graph  # type: ignore[attr-defined]

@@ -32,7 +32,7 @@ def assign(original: Function, variable: Variable, value: TensorLike) -> TensorL
 def read_start_value(original: Function, variable: Variable) -> npt.ArrayLike:
     """Wraps `Variable.numpy`, so that `get_weights` can hand one layer's weights to another."""
     record = records.current()
-    if record is None or not graphs.is_in_a_graph(tf_variable(variable)):
+    if record is None or not graphs.belongs_to(tf_variable(variable), record.graph):
         return original(variable)  # type: ignore[no-any-return]
     return start_values.start_value(record, tf_variable(variable))
 

@@ -16,17 +16,15 @@ from estimator_heads.keras_graph import (
     metrics,
     optimizer_steps,
     restoring,
+    scaffolds,
     seeds,
-    start_values,
     summaries,
 )
 
 
 def install() -> None:
-    scaffold = tf.compat.v1.train.Scaffold
-    patch(scaffold, "init_feed_dict", start_values.feed_start_values)
-    patch(scaffold, "local_init_feed_dict", start_values.feed_local_start_values)
-    patch(scaffold, "init_fn", start_values.run_start_writes)
+    for name in ("init_feed_dict", "local_init_feed_dict", "init_fn"):
+        patch(tf.compat.v1.train.Scaffold, name, getattr(scaffolds, name))
     patch(tf.compat.v1.train.Saver, "restore", restoring.restore)
     for module in {tf.summary, tf.compat.v2.summary}:
         patch(module, "write", summaries.write)

@@ -37,7 +37,7 @@ def start_from_zeros(variable: tf.Variable) -> None:
 def _check_is_not_computed(owner: str, rate: object) -> None:
     if not isinstance(rate, tf.Variable):
         return
-    sources = graphs.ancestors([graphs.parts(rate)[0].initializer.inputs[1].op])
+    sources = graphs.ancestors([graphs.initial_value(graphs.parts(rate)[0]).op])
     if any(op.type in ("VarHandleOp", "VariableV2") for op in sources):
         raise ValueError(
             f"{owner}: a Keras optimizer's learning_rate must be a number or a schedule, got a "
@@ -76,10 +76,8 @@ def count_with(optimizer: Optimizer, counter: tf.Variable) -> None:
 
 
 def _is_foreign(value: object) -> bool:
-    if not isinstance(value, tf.Variable):
-        return False
-    is_here = graphs.is_in_a_graph(value) and value.graph is tf.compat.v1.get_default_graph()
-    return not is_here
+    graph = tf.compat.v1.get_default_graph()
+    return isinstance(value, tf.Variable) and not graphs.belongs_to(value, graph)
 
 
 def _initial_value(variable: tf.Variable) -> float:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads.checkpoints.finding import recorded
-from estimator_heads.runner import events
-from estimator_heads.runner.hook_types import (
+from estimator_heads.hooks import (
     Coordinator,
     Listener,
     RunContext,
@@ -16,6 +15,7 @@ from estimator_heads.runner.hook_types import (
     Scaffold,
     Session,
 )
+from estimator_heads.runner import events
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.strategies import Vote
 from estimator_heads.type_aliases import Hook

@@ -13,9 +13,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from estimator_heads.hooks import Coordinator, RunContext, RunValues, Session
 from estimator_heads.runner import events
 from estimator_heads.runner.estimator import Estimator
-from estimator_heads.runner.hook_types import Coordinator, RunContext, RunValues, Session
 from estimator_heads.type_aliases import Hook
 
 __all__ = [

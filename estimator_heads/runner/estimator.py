@@ -13,11 +13,11 @@ from estimator_heads.checkpoints import finding
 from estimator_heads.export import atomic
 from estimator_heads.export.outputs import Key
 from estimator_heads.export.receivers import ReceiverFn
+from estimator_heads.hooks import Listener
 from estimator_heads.model_fn import ModelFn, call_model_fn, call_with_accepted
 from estimator_heads.runner import loops, saved_models, sessions
 from estimator_heads.runner.added_metrics import add_metrics as add_metrics
 from estimator_heads.runner.events import Results
-from estimator_heads.runner.hook_types import Listener
 from estimator_heads.runner.inputs import InputFn, Source, check_input_fn
 from estimator_heads.runner.models import Model, warm_source
 from estimator_heads.runner.run_config import RunConfig

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.runner.hook_types import Coordinator, Session
+from estimator_heads.hooks import Coordinator, Session
 from estimator_heads.runner.numpy_inputs import numpy_input_fn as numpy_input_fn
 from estimator_heads.type_aliases import Features, Hook, Labels
 

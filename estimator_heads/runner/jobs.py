@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.hooks import Listener, Session
 from estimator_heads.runner import events, sessions
 from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.exporters import Exporter, FinalExporter
-from estimator_heads.runner.hook_types import Listener, Session
 from estimator_heads.runner.inputs import InputFn, check_input_fn
 from estimator_heads.specs.estimator_spec import Hooks, read_hooks
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.export.outputs import Key
+from estimator_heads.hooks import Listener, Scaffold
 from estimator_heads.runner import checkpoints, events, sessions, strategies
-from estimator_heads.runner.hook_types import Listener, Scaffold
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.models import Model
 from estimator_heads.runner.run_config import RunConfig

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.checkpoints import finding
-from estimator_heads.runner.hook_types import Scaffold, Session
+from estimator_heads.hooks import Scaffold, Session
 from estimator_heads.runner.run_config import RunConfig, one_model_dir
 from estimator_heads.type_aliases import Hook, Path
 

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.export.outputs import ExportOutput
+from estimator_heads.hooks import RunWithEachStep
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, PredictionTensors, read_hooks
 from estimator_heads.specs.modes import check_mode
-from estimator_heads.type_aliases import Fetch, Hook
+from estimator_heads.type_aliases import Fetch
 
 HostCall = tuple[Callable[..., Any], Mapping[str, tf.Tensor] | Sequence[tf.Tensor]]
 """A function that runs on the host, and the tensors from the device that it is called with."""
@@ -81,7 +82,7 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
 
     def as_estimator_spec(self) -> EstimatorSpec:
         """The same model for a CPU or GPU, with the host's functions called in place."""
-        host_hooks = () if self.host_call is None else (_HostCallHook(_call(self.host_call)),)
+        host_hooks = () if self.host_call is None else (RunWithEachStep(_call(self.host_call)),)
         return EstimatorSpec(
             self.mode,
             self.predictions,
@@ -94,33 +95,6 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
             evaluation_hooks=(*self.evaluation_hooks, *host_hooks),
             prediction_hooks=(*self.prediction_hooks, *host_hooks),
         )
-
-
-class _HostCallHook(Hook):  # type: ignore[misc]
-    """Runs a host call with every step, and opens and flushes the summary writers it made."""
-
-    def __init__(self, fetches: Fetch | Sequence[Fetch] | Mapping[str, Fetch] | None) -> None:
-        self._fetches = [] if fetches is None else fetches
-
-    def begin(self) -> None:
-        ops = tf.compat.v1.get_default_graph().get_operations()
-        self._open_writers = [op for op in ops if op.type == "CreateSummaryFileWriter"]
-        self._flush_writers = [
-            tf.raw_ops.FlushSummaryWriter(writer=op.inputs[0]) for op in self._open_writers
-        ]
-
-    def after_create_session(
-        self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
-    ) -> None:
-        session.run(self._open_writers)
-
-    def before_run(
-        self, run_context: tf.compat.v1.train.SessionRunContext
-    ) -> tf.compat.v1.train.SessionRunArgs:
-        return tf.compat.v1.train.SessionRunArgs(self._fetches)
-
-    def end(self, session: tf.compat.v1.Session) -> None:
-        session.run(self._flush_writers)
 
 
 def _call(host_call: HostCall) -> Any:

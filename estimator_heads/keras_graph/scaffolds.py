@@ -1,0 +1,53 @@
+"""Hands the start values to whichever `Scaffold` initializes their graph, even a program's own."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.hooks import Scaffold, Session
+from estimator_heads.keras_graph import record as records
+
+Feed = Mapping[object, object] | None
+InitFn = Callable[[Session], None] | None
+
+
+def init_feed_dict(original: Callable[[Scaffold], Feed], scaffold: Scaffold) -> Feed:
+    """Wraps the property `Scaffold.init_feed_dict`."""
+    return _with_start_values(original(scaffold), tf.compat.v1.global_variables())
+
+
+def local_init_feed_dict(original: Callable[[Scaffold], Feed], scaffold: Scaffold) -> Feed:
+    """Wraps the property `Scaffold.local_init_feed_dict`. A learning rate is a local variable."""
+    return _with_start_values(original(scaffold), tf.compat.v1.local_variables())
+
+
+def init_fn(original: Callable[[Scaffold], InitFn], scaffold: Scaffold) -> InitFn:
+    """Wraps the property `Scaffold.init_fn`, which runs only if there is no checkpoint."""
+    record, programs_own = records.current(), original(scaffold)
+    if record is None or not record.start_writes:
+        return programs_own
+
+    def write_then_initialize(session: Session) -> None:
+        together: dict[tf.Operation, tf.Operation] = {}
+        for variable, write in record.start_writes.items():
+            # Writes share a run until one of them reads what another has set.
+            if not graphs.ancestors(graphs.ops_of(write.inputs[1:])).isdisjoint(together):
+                session.run(list(together.values()))
+                together = {}
+            together[variable] = write
+        session.run(list(together.values()))
+        if programs_own is not None:
+            programs_own(session)
+
+    return write_then_initialize
+
+
+def _with_start_values(feed: Feed, variables: Sequence[tf.Variable]) -> Feed:
+    record = records.current()
+    if record is None or not record.start_values:
+        return feed
+    # The initializer of one variable may also compute from the initial value of another.
+    sources = graphs.ancestors(p.initializer for each in variables for p in graphs.parts(each))
+    ours = {tensor: array for tensor, array in record.start_values.items() if tensor.op in sources}
+    return {**(feed or {}), **ours}
