@@ -1,4 +1,10 @@
-"""Metrics as sums: pass these in a head's `extra_metrics`, or subclass `Metric`."""
+"""Metrics to pass in a head's `extra_metrics`, and the classes for writing your own.
+
+head = eh.MultiClassHead(3, extra_metrics=[eh.metrics.F1("macro")])
+metrics = head.metrics()
+head.update_metrics(metrics, features, logits, labels)  # Once for each batch.
+metrics["f1/macro"].result()
+"""
 
 from estimator_heads.metrics.base import Counts, Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task

@@ -9,7 +9,7 @@ from estimator_heads import compat
 from estimator_heads.metrics.layout import Layout, Packed
 
 _GraphKeys = tf.compat.v1.GraphKeys
-_MANY = 64  # Fewer sums than this hold no histogram.
+_SMALLEST_HISTOGRAM = 64  # A shorter vector holds only scalars, which are cheap to scatter.
 
 
 class Accumulator:
@@ -55,16 +55,16 @@ class Accumulator:
             self._changes.assign_add(1, read_value=False)
 
     def _add_float64(self, cells: tf.Tensor, values: tf.Tensor) -> Any:
-        """A scatter costs some 60 ns a value, far more than anything else in an update."""
+        """Scatters as few values as it can: at some 60 ns each, they dominate an update."""
         size, handle = self.layout.size, self.variable.handle
-        if compat.in_xla() or size < _MANY:
+        if compat.in_xla() or size < _SMALLEST_HISTOGRAM:
             cells = tf.expand_dims(cells, 1)
         elif (values.shape[0] or 0) >= size // 4:
-            # Enough values to be worth writing out the whole vector.
+            # With this many values it is faster to write out the whole vector.
             weights = tf.cast(values, tf.float64)
             totals = tf.raw_ops.DenseBincount(input=cells, size=size, weights=weights)
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
-        else:  # With hard labels, half of a histogram's values are 0.
+        else:  # With hard labels, half of a histogram's values are 0 and can be skipped.
             kept = tf.where(values)
             cells, values = tf.gather(cells, kept), tf.gather_nd(values, kept)
         return tf.raw_ops.ResourceScatterNdAdd(
@@ -72,6 +72,7 @@ class Accumulator:
         )
 
     def _add_compensated(self, sums: Packed) -> Any:
+        """Kahan summation, which carries each addition's rounding error into the next."""
         total, error = tf.unstack(self.variable.read_value())
         addend = tf.math.unsorted_segment_sum(sums.values, sums.cells, self.layout.size) - error
         new_total = total + addend
@@ -80,7 +81,7 @@ class Accumulator:
     def state(self) -> tf.Tensor:
         """The totals of all replicas, `[layout.size]`."""
         context = tf.distribute.get_replica_context()
-        # Not `read_value`, which a distributed variable refuses within Keras 2's `result`.
+        # A distributed variable refuses `read_value` within Keras 2's `result`, hence the raw op.
         if tf.distribute.has_strategy() and context is not None:
             handle, dtype = self.variable.handle, self.variable.dtype
             own = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
@@ -100,12 +101,14 @@ class Accumulator:
             self._changes.assign_add(1, read_value=False)
         return self.variable.assign(tf.zeros(self.variable.shape, self.variable.dtype))
 
-    def stamp(self) -> tuple[int, bytes]:
-        """When eager, changes whenever the totals do, and costs far less than reading them."""
+    def fingerprint(self) -> tuple[int, bytes]:
+        """An eager value that changes whenever the totals do, and is far cheaper to read."""
         # A distributed variable's first part will do, and needs no other worker.
         changes, sums = (getattr(v, "values", [v])[0] for v in (self._changes, self.variable))
-        # The first sums give away an assignment that did not come through this class.
+        # The first two sums reveal an assignment that did not come through this class.
         return int(changes), sums.sparse_read([0, 1]).numpy().tobytes()
+
+    stamp = fingerprint  # Its earlier name.
 
 
 def _counter() -> tf.Variable:

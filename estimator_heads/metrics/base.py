@@ -1,8 +1,21 @@
-"""A metric is two pure functions: the sums of a batch, and the result of any total of sums."""
+"""A metric is two pure functions: the sums of a batch, and the result of any total of sums.
+
+This one is the mean signed error. Two batches with errors [1, 3] and [5] give the sums (4, 2) and
+(5, 1). The library adds those up to (9, 3), across steps and devices alike, and the result is 3.
+
+    class Bias(Metric):
+        name = "bias"
+
+        def sums(self, batch):
+            return {"error": batch.total(batch.predictions - batch.labels), "weight": batch.weight}
+
+        def result(self, sums):
+            return sums["error"] / sums["weight"]
+"""
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, TypeAlias
 
 import tensorflow as tf
@@ -17,6 +30,14 @@ class Counts:
     """A sum too large to write out for each batch, such as a histogram.
 
     It stands for zeros of `shape`, with each of `weights` added at its flat position in `cells`.
+
+    Attributes:
+        cells: Integer positions in the flattened result, of any shape.
+        weights: What to add at each position, shaped like `cells`.
+        shape: The shape of the dense tensor that `Metric.result` gets.
+
+    Example:
+        `Counts(batch.labels, batch.weights, (batch.task.classes,))` weighs each class.
     """
 
     cells: tf.Tensor
@@ -38,20 +59,30 @@ class Totals(dict[str, tf.Tensor]):
 class Metric(abc.ABC):
     """A description of a metric. It has no state, so one object can serve many heads.
 
+    Attributes:
+        kinds: The kinds of head that the metric suits. Others refuse it when they are made.
+        required_features: The names of the features that `sums` reads from `batch.features`.
+        higher_is_better: Tells Keras's callbacks which way is an improvement. `None` says that
+            neither is, as for a mean of the labels.
+
     Example:
         ```
-        class Bias(Metric):
-            name = "bias"
+        class Revenue(Metric):
+            name = "revenue"
+            required_features = ("price",)
+            higher_is_better = True
 
             def sums(self, batch):
-                return {"sum": batch.total(batch.predictions - batch.labels), "n": batch.weight}
+                return {"revenue": batch.total(batch.features["price"] * batch.predictions)}
 
             def result(self, sums):
-                return sums["sum"] / sums["n"]
+                return sums["revenue"]
         ```
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = tuple(Kind)
+    required_features: Sequence[str] = ()
+    higher_is_better: bool | None = None
 
     @property
     @abc.abstractmethod
@@ -60,17 +91,47 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def sums(self, batch: Batch) -> Sums:
-        """Tensors of fixed shape, such that those of two batches add up to those of both."""
+        """Reduces one batch to sums.
+
+        Args:
+            batch: Checked labels, logits, weights and features, each `[rows, width]`.
+
+        Returns:
+            Tensors or `Counts` by any names. Their shapes must not depend on the number of rows,
+            and those of two batches must add up to those of both batches together.
+        """
 
     @abc.abstractmethod
     def result(self, sums: Totals) -> Result:
-        """The metric's value, or several values by key."""
+        """Computes the metric.
 
-    def objection(self, task: Task) -> str | None:
-        """Why the metric does not fit a task, if it does not."""
+        Args:
+            sums: What `sums` returned, added over all batches, as dense float64 tensors.
+
+        Returns:
+            A tensor, which is reported under `name`, or several tensors by key.
+        """
+
+    def is_higher_better(self, key: str) -> bool | None:
+        """`higher_is_better` for one key of the result. Override it where the keys differ."""
+        return self.higher_is_better
+
+    def why_unsuitable(self, task: Task) -> str | None:
+        """Checks that the metric can be computed for a head, when that head is made.
+
+        Args:
+            task: What the head predicts.
+
+        Returns:
+            `None` if it can, or else the end of the sentence "The metric ...".
+        """
         if task.kind in self.kinds:
             return None
         return f"is for {', '.join(kind.value for kind in self.kinds)} heads, not {task.kind.value}"
+
+    def objection(self, task: Task) -> str | None:
+        """The earlier name of `why_unsuitable`. Heads call this, so either may be overridden."""
+        return self.why_unsuitable(task)
 
 
 def ratio(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:
@@ -79,7 +140,7 @@ def ratio(numerator: tf.Tensor, denominator: tf.Tensor) -> tf.Tensor:
 
 
 def by_name(prefix: str, values: tf.Tensor, task: Task) -> dict[str, tf.Tensor]:
-    """A vector with one value a class or task, keyed `prefix/name`."""
+    """Splits a vector with one value for each class or task into scalars keyed `prefix/name`."""
     return {f"{prefix}/{task.name_of(i)}": value for i, value in enumerate(tf.unstack(values))}
 
 
@@ -91,19 +152,7 @@ def mean_where_defined(values: tf.Tensor) -> tf.Tensor:
 
 
 def too_many_classes(task: Task, limit: int) -> str | None:
-    """An objection for a metric whose state or keys grow with the classes."""
+    """The reason for `why_unsuitable` to give if a metric would grow too large for the task."""
     return (
         f"takes at most {limit:,} classes, got {task.classes:,}" if task.classes > limit else None
     )
-
-
-def check_choice(metric: Metric, argument: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        owner = type(metric).__name__
-        raise ValueError(f"{owner}: {argument} must be one of {choices}, got {value!r}.")
-
-
-def check_count(metric: Metric, argument: str, value: object) -> None:
-    if not hasattr(value, "__index__") or value.__index__() < 1:
-        owner = type(metric).__name__
-        raise ValueError(f"{owner}: {argument} must be a positive integer, got {value!r}.")

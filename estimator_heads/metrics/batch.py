@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -30,6 +30,9 @@ class Task:
         kind: Decides the shapes of labels and losses, and which metrics fit.
         columns: The width of the predictions: classes, tasks, outputs or quantiles. 1 if binary.
         names: A name for each class or task, where it has one.
+
+    Example:
+        `Task(Kind.MULTI_CLASS, columns=3, names=("cat", "dog", "fox"))`
     """
 
     kind: Kind
@@ -38,18 +41,21 @@ class Task:
 
     @property
     def classes(self) -> int:
+        """The number of classes. A binary head has two, though it predicts one column."""
         return 2 if self.kind is Kind.BINARY else self.columns
 
     @property
     def label_width(self) -> int:
+        """How many labels each row has."""
         return 1 if self.kind in (Kind.MULTI_CLASS, Kind.QUANTILE) else self.columns
 
     @property
     def loss_width(self) -> int:
-        """Losses, and so weights, come one a row or one a column."""
+        """How many losses each row has, and so how many weights."""
         return self.columns if self.kind in (Kind.REGRESSION, Kind.MULTI_TASK) else 1
 
     def name_of(self, index: int) -> str:
+        """What a class or task is called in the keys of metrics."""
         return self.names[index] if self.names else f"class{index}"
 
 
@@ -66,6 +72,8 @@ class Batch:
         weighted_losses: Like `weights`, each already multiplied by its loss weight.
         loss_weights: `weights` times the class weights, if there are any.
         activation: Turns logits into `predictions`.
+        features: The metrics' `required_features` by name, each `[rows, 1]`. Floats are float32
+            and integers int64; booleans and strings are as they came.
     """
 
     task: Task
@@ -75,6 +83,7 @@ class Batch:
     weighted_losses: tf.Tensor
     loss_weights: tf.Tensor
     activation: Callable[[tf.Tensor], tf.Tensor]
+    features: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict, kw_only=True)
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -96,15 +105,31 @@ class Batch:
     def loss_weight(self) -> tf.Tensor:
         """The sum of `loss_weights`."""
         same = self.loss_weights is self.weights
-        # A tensor of its own either way: sums are told apart by identity.
+        # The layout tells sums apart by identity, and must find the same ones in every batch.
         return tf.identity(self.weight) if same else tf.reduce_sum(self.loss_weights)
 
     def total(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
-        """The weighted sum of `[rows, width]` values; with `axis=0`, of each column."""
+        """Sums values, each times the weight of its row.
+
+        Args:
+            values: Numbers or booleans, `[rows, width]`.
+            axis: 0 sums each column by itself.
+
+        Returns:
+            A float32 scalar, or `[width]` with `axis=0`.
+        """
         return tf.reduce_sum(self.weights * tf.cast(values, tf.float32), axis)
 
     def shared(self, compute: Callable[..., _T], *arguments: Hashable) -> _T:
-        """`compute(self, *arguments)`, computed and stored once for all the metrics that ask."""
+        """Lets metrics share a computation, and the storage of any sums that it returns.
+
+        Args:
+            compute: A function of the batch and of `arguments`.
+            *arguments: Hashable settings. Only calls with equal ones share a result.
+
+        Returns:
+            `compute(batch, *arguments)`, which runs only the first time that it is asked for.
+        """
         key = (compute, *arguments)
         if key not in self._shared:
             self._shared[key] = compute(self, *arguments)

@@ -4,6 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Counts, Metric, Result, Sums, Totals
 from estimator_heads.metrics.batch import Batch, Kind
@@ -19,16 +20,20 @@ class CalibrationError(Metric):
     head the likeliest class's. The result is the weighted mean gap between a range's mean
     probability and how often that class was right.
 
+    Args:
+        bins: The number of ranges.
+
     Example:
         `BinaryClassHead(extra_metrics=[CalibrationError(bins=15)])`
     """
 
     bins: int = 10
     name = "calibration_error"
+    higher_is_better = False
     kinds = (Kind.BINARY, Kind.MULTI_CLASS, Kind.MULTI_LABEL, Kind.MULTI_TASK)
 
     def __post_init__(self) -> None:
-        base.check_count(self, "bins", self.bins)
+        validation.count(type(self).__name__, "bins", self.bins, least=1)
 
     def sums(self, batch: Batch) -> Sums:
         claimed, observed = batch.predictions, batch.labels

@@ -4,16 +4,18 @@ import dataclasses
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Counts, Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
 from estimator_heads.metrics.means import WeightedMean
 
-_MOST_CLASSES = 2048  # A confusion matrix of 32 MB, or as many keys as anyone can read.
+# At this limit a confusion matrix takes 32 MB, and a key for each class is already hard to read.
+_MOST_CLASSES = 2048
 
 
 def predicted_class(batch: Batch) -> tf.Tensor:
-    """int64 `[rows, 1]`."""
+    """The id of each row's likeliest class, as int64 `[rows, 1]`."""
     if batch.task.kind is Kind.BINARY:
         return tf.cast(batch.logits > 0, tf.int64)
     return tf.expand_dims(tf.argmax(_class_scores(batch), 1), 1)
@@ -28,6 +30,7 @@ def correctness(batch: Batch) -> tf.Tensor:
 
 
 def _class_scores(batch: Batch) -> tf.Tensor:
+    """Scores that rank the classes. Logits are the cheaper, but an ordinal head has one too few."""
     has_a_logit_each = batch.logits.shape[1] == batch.task.classes
     return batch.logits if has_a_logit_each else batch.predictions
 
@@ -43,8 +46,8 @@ def _label_shares(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.broadcast_to(ids, tf.shape(shares)), shares
 
 
-def _class_tallies(batch: Batch) -> Sums:
-    """For each class, the weight that is predicted, actual, and both."""
+def _class_counts(batch: Batch) -> Sums:
+    """For each class, the weight of the rows that are predicted as it, labelled as it, and both."""
     if batch.task.kind in (Kind.MULTI_LABEL, Kind.MULTI_TASK):
         yes = tf.cast(batch.logits > 0, tf.float32)
         columns = {"predicted": yes, "actual": batch.labels, "hit": yes * batch.labels}
@@ -59,7 +62,10 @@ def _class_tallies(batch: Batch) -> Sums:
 
 
 class Accuracy(WeightedMean):
+    """How often the likeliest class is the label."""
+
     name = "accuracy"
+    higher_is_better = True
 
     def sums(self, batch: Batch) -> Sums:
         return {"total": batch.total(batch.shared(correctness)), "weight": batch.weight}
@@ -71,23 +77,27 @@ class TopKAccuracy(WeightedMean):
 
     Ties go to the higher class id, as in scikit-learn.
 
+    Args:
+        k: How many classes count, from 1 to the number that the head has.
+
     Example:
         `MultiClassHead(1000, extra_metrics=[TopKAccuracy(5)])`
     """
 
     k: int
+    higher_is_better = True
     kinds = (Kind.MULTI_CLASS,)
 
     def __post_init__(self) -> None:
-        base.check_count(self, "k", self.k)
+        validation.count(type(self).__name__, "k", self.k, least=1)
 
     @property
     def name(self) -> str:
         return f"top_{self.k}_accuracy"
 
-    def objection(self, task: Task) -> str | None:
+    def why_unsuitable(self, task: Task) -> str | None:
         too_large = self.k > task.classes and f"needs k <= {task.classes} classes, got {self.k}"
-        return super().objection(task) or too_large or None
+        return super().why_unsuitable(task) or too_large or None
 
     def sums(self, batch: Batch) -> Sums:
         # Ties are settled here, since devices differ in how `top_k` orders them.
@@ -104,15 +114,18 @@ class TopKAccuracy(WeightedMean):
         return {"total": batch.total(hits), "weight": batch.weight}
 
 
-class _Tallied(Metric):
+class _FromClassCounts(Metric):
+    """A metric that is computed from each class's predicted, actual and correct weight."""
+
     kinds = (Kind.BINARY, Kind.MULTI_CLASS, Kind.MULTI_LABEL, Kind.MULTI_TASK)
+    higher_is_better = True
 
     def sums(self, batch: Batch) -> Sums:
-        return batch.shared(_class_tallies)
+        return batch.shared(_class_counts)
 
 
 @dataclasses.dataclass(frozen=True)
-class F1(_Tallied):
+class F1(_FromClassCounts):
     """scikit-learn's `f1_score`, keyed `f1/<average>`.
 
     Args:
@@ -125,16 +138,18 @@ class F1(_Tallied):
     average: str = "macro"
 
     def __post_init__(self) -> None:
-        base.check_choice(self, "average", self.average, ("macro", "micro", "weighted", "binary"))
+        validation.choice(
+            type(self).__name__, "average", self.average, ("macro", "micro", "weighted", "binary")
+        )
 
     @property
     def name(self) -> str:
         return f"f1/{self.average}"
 
-    def objection(self, task: Task) -> str | None:
+    def why_unsuitable(self, task: Task) -> str | None:
         if self.average == "binary" and task.kind is not Kind.BINARY:
             return f"is for binary heads, not {task.kind.value}"
-        return super().objection(task)
+        return super().why_unsuitable(task)
 
     def result(self, sums: Totals) -> Result:
         doubled_hits, mentions = 2 * sums["hit"], sums["predicted"] + sums["actual"]
@@ -152,7 +167,7 @@ class F1(_Tallied):
         return ratio(tf.reduce_sum(scores * shares), tf.reduce_sum(shares))
 
 
-class PerClassPrecision(_Tallied):
+class PerClassPrecision(_FromClassCounts):
     """The precision of each class, keyed `precision/<word>` or `precision/class<id>`.
 
     Example:
@@ -162,15 +177,19 @@ class PerClassPrecision(_Tallied):
     name = "precision"
     _denominator = "predicted"
 
-    def objection(self, task: Task) -> str | None:
-        return super().objection(task) or base.too_many_classes(task, _MOST_CLASSES)
+    def why_unsuitable(self, task: Task) -> str | None:
+        return super().why_unsuitable(task) or base.too_many_classes(task, _MOST_CLASSES)
 
     def result(self, sums: Totals) -> Result:
         return base.by_name(self.name, ratio(sums["hit"], sums[self._denominator]), sums.task)
 
 
 class PerClassRecall(PerClassPrecision):
-    """The recall of each class, keyed `recall/<word>` or `recall/class<id>`."""
+    """The recall of each class, keyed `recall/<word>` or `recall/class<id>`.
+
+    Example:
+        `MultiLabelHead(20, extra_metrics=[PerClassRecall()])`
+    """
 
     name = "recall"
     _denominator = "actual"
@@ -186,8 +205,8 @@ class ConfusionMatrix(Metric):
     name = "confusion_matrix"
     kinds = (Kind.BINARY, Kind.MULTI_CLASS)
 
-    def objection(self, task: Task) -> str | None:
-        return super().objection(task) or base.too_many_classes(task, _MOST_CLASSES)
+    def why_unsuitable(self, task: Task) -> str | None:
+        return super().why_unsuitable(task) or base.too_many_classes(task, _MOST_CLASSES)
 
     def sums(self, batch: Batch) -> Sums:
         ids, shares = batch.shared(_label_shares)
@@ -203,6 +222,7 @@ class RankError(WeightedMean):
     """The mean distance between the predicted and the true class, for ordered classes."""
 
     name = "mae"
+    higher_is_better = False
 
     def sums(self, batch: Batch) -> Sums:
         ids, shares = batch.shared(_label_shares)

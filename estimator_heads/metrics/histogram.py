@@ -57,7 +57,7 @@ def _logit_bins(logits: tf.Tensor, histograms: int) -> tuple[tf.Tensor, int]:
     excess = (histograms * 2 * _BINS_PER_SIGN - 1) // _BIN_BUDGET
     merged = 2 ** min(excess.bit_length(), _MOST_HALVINGS)
     size = tf.abs(logits)
-    # A float's bits are its logarithm, near enough, and cheaper.
+    # A float's bits, read as an integer, approximate its logarithm and are cheaper to get.
     bits = tf.bitcast(size + _SMALLEST, tf.int32) - int(_SMALLEST.view(np.int32))
     logarithmic = tf.cast(bits, tf.float32) * (_BINS_PER_OCTAVE / _FLOATS_PER_OCTAVE / merged)
     even = tf.minimum(size, _EVEN_LIMIT) * (_EVEN_BINS_PER_UNIT / merged)

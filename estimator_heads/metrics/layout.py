@@ -1,4 +1,12 @@
-"""Lays all the sums of a head's metrics end to end, so that one op can add them up."""
+"""Lays all the sums of a head's metrics end to end, so that one op can add them up.
+
+A head with a mean (two scalars) and a histogram of four bins has this vector of totals:
+
+    [loss, total, weight, bin 0, bin 1, bin 2, bin 3]
+
+`MetricLayout.pack` turns a batch into values and the cells to add them to, an `Accumulator` holds
+the vector, and `MetricLayout.results` cuts it up again for each metric's `result`.
+"""
 
 import dataclasses
 import itertools
@@ -10,8 +18,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads.metrics.base import Counts, Metric, Totals
+from estimator_heads.metrics.base import Counts, Metric, Sums, Totals
 from estimator_heads.metrics.batch import Batch, Kind, Task
+
+_FEATURE_DTYPES = (tf.float32, tf.int64, tf.string, tf.bool)
 
 
 class Packed(NamedTuple):
@@ -32,12 +42,15 @@ class Layout(Protocol):
 
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]: ...
 
+    def is_higher_better(self, key: str) -> bool | None: ...
+
 
 @dataclasses.dataclass(frozen=True)
 class StepMean:
-    """The layout of the mean of a value that comes once a step, such as a loss."""
+    """The layout of the mean over steps of a loss, or of the regularization penalty in it."""
 
     key: str
+    is_penalty: bool = False
     size = 2
 
     @property
@@ -51,14 +64,20 @@ class StepMean:
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
         return {self.key: tf.cast(tf.math.divide_no_nan(state[0], state[1]), tf.float32)}
 
+    def is_higher_better(self, key: str) -> bool:
+        return False
+
 
 class MetricLayout:
     """The layout of a head's metrics. Sums that several of them return are stored once."""
 
     def __init__(self, task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> None:
         self._task, self._metrics = task, metrics
+        self._metric_by_key: dict[str, Metric] = {}
         with tf.Graph().as_default():
-            self._slots, sums = self._collect(_placeholder_batch(task, logits_dimension))
+            batch = _placeholder_batch(task, logits_dimension)
+            named = [_trial_sums(metric, batch) for metric in metrics]
+            self._slots, sums = _distinct_sums(batch, named)
             self._shapes = [self._fixed_shape(value) for value in sums]
             self._sizes = [math.prod(shape) for shape in self._shapes]
             self._starts = [0, *itertools.accumulate(self._sizes)]
@@ -73,8 +92,8 @@ class MetricLayout:
         )
 
     def pack(self, batch: Batch) -> Packed:
-        """The batch's sums. Its loss comes first: where that is NaN, every result is."""
-        _, sums = self._collect(batch)
+        """The batch's sums. Its loss comes first, so that a NaN there can reach every result."""
+        _, sums = _distinct_sums(batch, [metric.sums(batch) for metric in self._metrics])
         scalars, others = {}, []
         for value, start, size in zip(sums, self._starts, self._sizes, strict=False):
             if isinstance(value, Counts):
@@ -90,7 +109,7 @@ class MetricLayout:
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
         parts = tf.split(state, self._sizes)
         totals = [tf.reshape(part, shape) for part, shape in zip(parts, self._shapes, strict=True)]
-        spoiled = tf.where(tf.math.is_nan(totals[0]), math.nan, 0.0)
+        nan_or_zero = tf.where(tf.math.is_nan(totals[0]), math.nan, 0.0)
         results: dict[str, tf.Tensor] = {}
         for metric, slots in zip(self._metrics, self._slots, strict=True):
             result = metric.result(Totals(self._task, {k: totals[i] for k, i in slots.items()}))
@@ -98,16 +117,11 @@ class MetricLayout:
             if repeated := named.keys() & results:
                 raise ValueError(f"two metrics have the key {min(repeated)!r}")
             results |= named
-        return _spoil(results, spoiled)
+            self._metric_by_key |= dict.fromkeys(named, metric)
+        return _as_float32_plus(results, nan_or_zero)
 
-    def _collect(self, batch: Batch) -> tuple[list[dict[str, int]], list[tf.Tensor | Counts]]:
-        """Each metric's sums as indices into a list of the distinct ones."""
-        distinct = {id(batch.loss): batch.loss}
-        named = [metric.sums(batch) for metric in self._metrics]
-        distinct |= {id(value): value for sums in named for value in sums.values()}
-        index = {identity: i for i, identity in enumerate(distinct)}
-        slots = [{key: index[id(value)] for key, value in sums.items()} for sums in named]
-        return slots, list(distinct.values())
+    def is_higher_better(self, key: str) -> bool | None:
+        return self._metric_by_key[key].is_higher_better(key)
 
     @staticmethod
     def _fixed_shape(value: tf.Tensor | Counts) -> tuple[int, ...]:
@@ -122,7 +136,10 @@ _layouts: weakref.WeakValueDictionary[Any, MetricLayout] = weakref.WeakValueDict
 
 
 def layout_of(task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> MetricLayout:
-    """Finding a layout builds a graph, so like heads share one. Only our metrics are values."""
+    """The layout of these metrics. Finding one builds a graph, so equal heads share theirs.
+
+    A user's metric may depend on more than its attributes, so its layout is never shared.
+    """
     if not all(type(metric).__module__.startswith("estimator_heads.") for metric in metrics):
         return MetricLayout(task, logits_dimension, metrics)
     key = (task, logits_dimension, *((type(m), *vars(m).values()) for m in metrics))
@@ -135,18 +152,46 @@ def concatenate(parts: Sequence[Packed]) -> Packed:
     return Packed(*(tf.concat(list(field), 0) for field in zip(*parts, strict=True)))
 
 
+def _distinct_sums(
+    batch: Batch, named: Sequence[Sums]
+) -> tuple[list[dict[str, int]], list[tf.Tensor | Counts]]:
+    """Each metric's sums as indices into a list of the distinct ones, and that list."""
+    distinct = {id(batch.loss): batch.loss}
+    distinct |= {id(value): value for sums in named for value in sums.values()}
+    index = {identity: i for i, identity in enumerate(distinct)}
+    slots = [{key: index[id(value)] for key, value in sums.items()} for sums in named]
+    return slots, list(distinct.values())
+
+
+def _trial_sums(metric: Metric, batch: Batch) -> Sums:
+    """Runs a metric on placeholders, to learn the shapes of its sums.
+
+    The totals are made before any feature is seen, so the features' dtypes are not known yet. The
+    shapes do not depend on them, and any dtypes that the metric accepts will do.
+    """
+    names, errors = metric.required_features, []
+    for dtypes in itertools.product(_FEATURE_DTYPES, repeat=len(names)):
+        columns = [tf.compat.v1.placeholder(dtype, [None, 1]) for dtype in dtypes]
+        batch.features = dict(zip(names, columns, strict=True))
+        try:
+            return metric.sums(batch)
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def _flat(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(values if values.shape.rank == 1 else tf.reshape(values, [-1]), dtype)
 
 
-def _spoil(results: dict[str, tf.Tensor], spoiled: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Casts to float32 and adds `spoiled`, in one op for all the scalars."""
+def _as_float32_plus(results: dict[str, tf.Tensor], addend: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Casts each result to float32 and adds `addend`. The scalars share one op to do so."""
     scalars = {key: value for key, value in results.items() if value.shape.rank == 0}
     dtype = next(iter(scalars.values())).dtype
     stacked = tf.stack([tf.cast(value, dtype) for value in scalars.values()])
-    done = dict(zip(scalars, tf.unstack(tf.cast(stacked, tf.float32) + spoiled), strict=True))
+    done = dict(zip(scalars, tf.unstack(tf.cast(stacked, tf.float32) + addend), strict=True))
     return {
-        key: done[key] if key in done else tf.cast(value, tf.float32) + spoiled
+        key: done[key] if key in done else tf.cast(value, tf.float32) + addend
         for key, value in results.items()
     }
 

@@ -19,12 +19,15 @@ class AverageLoss(WeightedMean):
     """The weighted mean of the unreduced loss, without regularization."""
 
     name = "average_loss"
+    higher_is_better = False
 
     def sums(self, batch: Batch) -> Sums:
         return {"total": batch.loss, "weight": batch.loss_weight}
 
 
 class PredictionMean(WeightedMean):
+    """The weighted mean of the predictions."""
+
     name = "prediction/mean"
 
     def sums(self, batch: Batch) -> Sums:
@@ -32,6 +35,8 @@ class PredictionMean(WeightedMean):
 
 
 class LabelMean(WeightedMean):
+    """The weighted mean of the labels."""
+
     name = "label/mean"
 
     def sums(self, batch: Batch) -> Sums:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
 from estimator_heads.metrics.histogram import MOST_COLUMNS, Binning, histogram
 
-# Takes the negatives and positives `[histograms, bins]`; gives `[histograms]`, NaN if undefined.
+# An area function takes the weights of the negatives and of the positives, `[histograms, bins]`.
+# It returns `[histograms]`, with NaN where the area is undefined.
 Area = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
@@ -40,11 +42,15 @@ def average_precision(negatives: tf.Tensor, positives: tf.Tensor) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class CurveArea(Metric):
-    """An area: pooled, or by column under `key/column`, with the mean under `key` for tasks."""
+    """The area under a curve, of all columns pooled or of each column as `key/column`.
+
+    A multi-task head also gets the mean over its tasks, under `key`.
+    """
 
     key: str
     area: Area
     binning: Binning
+    higher_is_better = True
 
     @property
     def name(self) -> str:
@@ -92,18 +98,19 @@ class AveragePrecision(Metric):
     """
 
     average: str = "micro"
+    higher_is_better = True
     kinds = (Kind.BINARY, Kind.MULTI_LABEL, Kind.MULTI_TASK)
 
     def __post_init__(self) -> None:
-        base.check_choice(self, "average", self.average, ("micro", "macro"))
+        validation.choice(type(self).__name__, "average", self.average, ("micro", "macro"))
 
     @property
     def name(self) -> str:
         return "average_precision" + ("/macro" if self.average == "macro" else "")
 
-    def objection(self, task: Task) -> str | None:
+    def why_unsuitable(self, task: Task) -> str | None:
         too_many = self.average == "macro" and base.too_many_classes(task, MOST_COLUMNS)
-        return super().objection(task) or too_many or None
+        return super().why_unsuitable(task) or too_many or None
 
     def _curve(self, task: Task) -> CurveArea:
         pooled = self.average == "micro" and task.kind is not Kind.MULTI_TASK
@@ -127,10 +134,11 @@ class MacroAUC(Metric):
     """
 
     name = "auc/macro"
+    higher_is_better = True
     kinds = (Kind.MULTI_LABEL,)
 
-    def objection(self, task: Task) -> str | None:
-        return super().objection(task) or base.too_many_classes(task, MOST_COLUMNS)
+    def why_unsuitable(self, task: Task) -> str | None:
+        return super().why_unsuitable(task) or base.too_many_classes(task, MOST_COLUMNS)
 
     def sums(self, batch: Batch) -> Sums:
         return batch.shared(histogram, _every_column(batch.task))

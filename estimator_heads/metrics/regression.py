@@ -17,6 +17,7 @@ class MAE(WeightedMean):
     """
 
     name = "mae"
+    higher_is_better = False
     kinds = (Kind.REGRESSION,)
 
     def sums(self, batch: Batch) -> Sums:
@@ -25,9 +26,14 @@ class MAE(WeightedMean):
 
 
 class RMSE(Metric):
-    """The root of the mean squared error over all outputs, keyed `rmse`."""
+    """The root of the mean squared error over all outputs, keyed `rmse`.
+
+    Example:
+        `RegressionHead(extra_metrics=[RMSE()])`
+    """
 
     name = "rmse"
+    higher_is_better = False
     kinds = (Kind.REGRESSION,)
 
     def sums(self, batch: Batch) -> Sums:
@@ -40,10 +46,14 @@ class RMSE(Metric):
 class R2(Metric):
     """The coefficient of determination, averaged over the outputs, keyed `r2`.
 
-    NaN if the labels do not vary.
+    It is NaN if the labels do not vary.
+
+    Example:
+        `RegressionHead(extra_metrics=[R2()])`
     """
 
     name = "r2"
+    higher_is_better = True
     kinds = (Kind.REGRESSION,)
 
     def sums(self, batch: Batch) -> Sums:
@@ -70,7 +80,8 @@ class R2(Metric):
         squares = tf.reduce_sum(sums["centre_squared"], [0, 1, 2])
         spread = squares - ratio(total * total, sums["weight"])
         spread += tf.reduce_sum(sums["cross"], [0, 1]) + sums["offset_squared"]
-        varies = spread > squares * 2e-14  # Less is rounding: float32 labels are not that fine.
+        # A smaller spread is rounding error, since float32 labels cannot differ by so little.
+        varies = spread > squares * 2e-14
         scores = tf.where(varies, 1 - sums["errors"] / spread, float("nan") * spread)
         return tf.reduce_mean(scores)
 
@@ -96,7 +107,7 @@ def _squared_errors(batch: Batch) -> tf.Tensor:
 
 
 def _pieces(values: tf.Tensor) -> tf.Tensor:
-    """Three addends of 8 significant bits, so that float32 multiplies any three exactly."""
+    """Splits each value into three addends of 8 bits, any three of which multiply exactly."""
 
     def leading(part: tf.Tensor) -> tf.Tensor:
         return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(part, tf.int32), -(2**16)), tf.float32)

@@ -9,33 +9,36 @@ import tensorflow as tf
 from estimator_heads.metrics.accumulator import Accumulator
 
 
-class _Reader:
+class _ResultCache:
     """Computes the results that share an accumulator once, however many of them are read."""
 
     def __init__(self, accumulator: Accumulator) -> None:
         self.accumulator = accumulator
         self._results: Mapping[str, tf.Tensor] = {}
-        self._stamp: Any = None  # What `_results` came from, when eager.
-        self._graph: Any = None  # Or where, and after how many ops.
+        # Eager results are current for as long as the accumulator keeps this fingerprint.
+        self._fingerprint: tuple[int, bytes] | None = None
+        # Symbolic results are current in this graph, until it gains a stateful op.
+        self._graph: tf.Graph = None
         self._op_count = 0
-        self._held: dict[str, tf.Tensor] = {}  # The results from before the last reset.
-        self._reset_stamp: Any = None
+        self._before_reset: dict[str, tf.Tensor] = {}
+        self._fingerprint_at_reset: tuple[int, bytes] | None = None
 
     def result(self, key: str) -> tf.Tensor:
         if not tf.executing_eagerly():
             return self._symbolic_results()[key]
-        stamp = self.accumulator.stamp()
-        if stamp == self._reset_stamp and key in self._held:
-            return self._held[key]
-        if stamp != self._stamp:
-            self._results, self._stamp, self._graph = self.accumulator.results(), stamp, None
+        fingerprint = self.accumulator.fingerprint()
+        if fingerprint == self._fingerprint_at_reset and key in self._before_reset:
+            return self._before_reset[key]
+        if fingerprint != self._fingerprint:
+            self._results = self.accumulator.results()
+            self._fingerprint, self._graph = fingerprint, None
         return self._results[key]
 
     def _symbolic_results(self) -> Mapping[str, tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         since = graph.get_operations()[self._op_count :] if graph is self._graph else None
         if since is None or any(op.op_def.is_stateful for op in since):
-            self._results, self._stamp, self._graph = self._merged_results(), None, graph
+            self._results, self._fingerprint, self._graph = self._merged_results(), None, graph
         self._op_count = len(graph.get_operations())
         return self._results
 
@@ -50,12 +53,12 @@ class _Reader:
         if not tf.executing_eagerly():
             return self.accumulator.reset()
         # A loop that reads and resets one metric at a time must not find the others at zero.
-        if self.accumulator.stamp() != self._reset_stamp:
+        if self.accumulator.fingerprint() != self._fingerprint_at_reset:
             self.result(key)
-            self._held = dict(self._results)
+            self._before_reset = dict(self._results)
             self.accumulator.reset()
-            self._reset_stamp = self.accumulator.stamp()
-        self._held.pop(key, None)
+            self._fingerprint_at_reset = self.accumulator.fingerprint()
+        self._before_reset.pop(key, None)
         return None
 
 
@@ -66,13 +69,18 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
     keep their last result until the next update.
     """
 
-    def __init__(self, reader: _Reader, key: str) -> None:
+    def __init__(self, cache: _ResultCache, key: str) -> None:
         super().__init__(name=re.sub(r"[^A-Za-z0-9_]", "_", key).lstrip("_") or "metric")
-        self._reader, self._key = reader, key
+        self._cache, self._key = cache, key
 
     @property
     def accumulator(self) -> Accumulator:
-        return self._reader.accumulator
+        return self._cache.accumulator
+
+    @property
+    def higher_is_better(self) -> bool | None:
+        """Which way is an improvement, or `None` if the metric does not say."""
+        return self.accumulator.layout.is_higher_better(self._key)
 
     @property
     def updates(self) -> list[tf.Operation]:
@@ -83,15 +91,15 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
         return [self.accumulator.variable]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def update_state(self, *args: Any, **kwargs: Any) -> None:
+    def update_state(self, *args: object, **kwargs: object) -> None:
         raise TypeError(f"Update {self._key!r} with head.update_metrics(metrics, ...).")
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def result(self) -> tf.Tensor:
-        return self._reader.result(self._key)
+        return self._cache.result(self._key)
 
     def reset_state(self) -> Any:
-        return self._reader.reset(self._key)
+        return self._cache.reset(self._key)
 
     def reset_states(self) -> Any:
         return self.reset_state()
@@ -99,5 +107,5 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
 
 def running_metrics(accumulator: Accumulator, suffix: str = "") -> dict[str, RunningMetric]:
     """A metric for each of the accumulator's results, keyed `key + suffix`."""
-    reader = _Reader(accumulator)
-    return {key + suffix: RunningMetric(reader, key) for key in accumulator.layout.keys}
+    cache = _ResultCache(accumulator)
+    return {key + suffix: RunningMetric(cache, key) for key in accumulator.layout.keys}

@@ -8,9 +8,15 @@ from estimator_heads.metrics.batch import Batch
 
 
 class TaskMeans(Metric):
-    """`accuracy/<task>` and `average_loss/<task>`, NaN without labels, and the mean `accuracy`."""
+    """Reports `accuracy/<task>`, `average_loss/<task>` and the mean `accuracy` of the tasks.
+
+    A task that has seen no label gets NaN, and is left out of the mean.
+    """
 
     name = "accuracy"
+
+    def is_higher_better(self, key: str) -> bool:
+        return key.startswith(self.name)
 
     def sums(self, batch: Batch) -> Sums:
         correct = tf.where(batch.logits > 0, batch.labels, 1 - batch.labels)

@@ -11,10 +11,14 @@ from estimator_heads.metrics.means import label_total
 
 @dataclasses.dataclass(frozen=True)
 class Decisions(Metric):
-    """The three at each probability threshold. `None` is the logit's sign, under plain keys."""
+    """Reports accuracy, precision and recall at each probability threshold.
+
+    A threshold of `None` decides by the sign of the logit, and its keys have no suffix.
+    """
 
     thresholds: tuple[float | None, ...]
     name = "accuracy"
+    higher_is_better = True
 
     def sums(self, batch: Batch) -> Sums:
         sums = {"positive": batch.shared(label_total), "weight": batch.weight}
@@ -23,7 +27,7 @@ class Decisions(Metric):
             weights = tf.broadcast_to(weights, tf.shape(batch.logits))
         for index, threshold in enumerate(self.thresholds):
             margins = batch.logits if threshold is None else batch.predictions - threshold
-            # The weights where the margin is positive, in one vectorised op.
+            # ReLU's gradient keeps the weights where the margin is positive, in one fast op.
             yes = tf.raw_ops.ReluGrad(gradients=weights, features=margins)
             sums[f"yes{index}"] = tf.reduce_sum(yes)
             sums[f"hit{index}"] = tf.reduce_sum(yes * batch.labels)

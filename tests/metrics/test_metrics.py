@@ -114,7 +114,7 @@ def test_multi_task_means_skip_undefined_tasks(tasks):
     got = measure(head, np.where(w, y, np.nan), logits, w)
     aucs = [sk.roc_auc_score(y[w[:, i], i], logits[w[:, i], i]) for i in range(2, tasks)]
     accuracies = [np.mean((y[:, i] == (logits[:, i] > 0))[w[:, i]]) for i in range(1, tasks)]
-    check(got, {"auc/t0": np.nan, "auc/t1": np.nan, "accuracy/t0": np.nan})
+    assert np.isnan([got["auc/t0"], got["auc/t1"], got["accuracy/t0"]]).all()
     check(got, {"auc/t2": aucs[0], "auc/t3": aucs[1], "auc": np.mean(aucs)}, 2.5e-4)
     check(got, {"accuracy/t1": accuracies[0], "accuracy": np.mean(accuracies)})
 
@@ -178,8 +178,6 @@ def test_auc_at_any_imbalance_and_scale(share, centre, spread):
     ("head", "labels", "logits", "expected"),
     [
         (eh.BinaryClassHead(), [0, 0, 1, 1], [[-9], [-8], [-7], [-6]], {"auc": 1}),
-        (eh.BinaryClassHead(), [1, 1], [[0], [1]], {"auc": np.nan}),
-        (eh.BinaryClassHead(), [0, 0], [[0], [1]], {"auc": np.nan, "auc_precision_recall": np.nan}),
         (eh.BinaryClassHead(), [0.9, 0.1], [[2], [-2]], {"auc": 0.9, "accuracy": 0.9}),
         (
             eh.BinaryClassHead(extra_metrics=[m.AveragePrecision()]),
@@ -203,6 +201,12 @@ def test_small_cases(head, labels, logits, expected):
     check(measure(head, labels, logits), expected)
 
 
+@pytest.mark.parametrize(("label", "keys"), [(1, ["auc"]), (0, ["auc", "auc_precision_recall"])])
+def test_an_area_is_undefined_with_one_class(label, keys):
+    got = measure(eh.BinaryClassHead(), [label, label], [[0], [1]])
+    assert np.isnan([got[key] for key in keys]).all()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -214,7 +218,7 @@ def test_small_cases(head, labels, logits, expected):
         (lambda: eh.MultiClassHead(3, extra_metrics=[m.F1(), m.F1()]), "distinct"),
         (lambda: eh.MultiClassHead(3, extra_metrics=[m.F1]), "eh.metrics objects"),
         (lambda: m.F1("samples"), "average must be one of"),
-        (lambda: m.TopKAccuracy(0), "k must be a positive integer"),
+        (lambda: m.TopKAccuracy(0), "k must be an integer of at least 1, got 0"),
     ],
 )
 def test_metrics_that_do_not_fit_are_refused(make, message):
