@@ -1,14 +1,18 @@
 """Two classes, from one logit."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
 from estimator_heads.heads.core import arguments, sigmoid
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.aliases import (
+    LossFunction,
+    Predictions,
+    WeightColumn,
+    Words,
+)
 from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.metrics import means
 from estimator_heads.metrics.base import Metric
@@ -21,15 +25,22 @@ from estimator_heads.specs.modes import Reduction
 class BinaryClassHead(Classifier):
     """Classifies into two classes, with sigmoid cross entropy.
 
-    Logits are `[batch, ..., 1]`. Labels are `[batch, ...]` or `[batch, ..., 1]`: numbers from 0 to
-    1, or words of the vocabulary.
+    Logits are `[batch, ..., 1]`. Labels and weights are `[batch, ...]` or `[batch, ..., 1]`. Labels
+    are numbers from 0 to 1, or words of the vocabulary.
 
     Args:
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         thresholds: Probabilities above which to also report accuracy, precision and recall.
         label_vocabulary: The negative and the positive class's name.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
-        **options: `label_smoothing` (towards one half), `class_weights` (negative, positive), and
-            those of `SingleHead`, which also describes the other arguments.
+        label_smoothing: Moves the labels this share of the way to one half, for the loss only.
+        class_weights: Factors of the loss for the negative and the positive class.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `BinaryClassHead(weight_column="weight", label_vocabulary=["ham", "spam"])`
@@ -37,18 +48,32 @@ class BinaryClassHead(Classifier):
 
     def __init__(
         self,
-        weight_column: Any = None,
+        weight_column: WeightColumn | None = None,
         thresholds: Sequence[float] | None = None,
-        label_vocabulary: Any = None,
+        label_vocabulary: Words | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-        loss_fn: Any = None,
+        loss_fn: LossFunction | None = None,
         name: str | None = None,
         *,
         auc_thresholds: int | None = None,
-        **options: Any,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
-        options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
-        super().__init__(Kind.BINARY, 2, label_vocabulary, name, **options)
+        super().__init__(
+            Kind.BINARY,
+            2,
+            label_vocabulary,
+            name,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._thresholds = validation.probabilities(self._owner, "thresholds", thresholds)
         self._binning = arguments.binning(self._owner, auc_thresholds)
 

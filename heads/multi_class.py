@@ -1,11 +1,11 @@
 """One class out of many, from a logit for each."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from estimator_heads.heads.core import arguments, tensors
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, Words
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.heads.core.top_k import top_k
@@ -19,14 +19,22 @@ class MultiClassHead(Classifier):
     """Classifies into one of `n_classes`, with softmax cross entropy.
 
     Logits are `[batch, ..., n_classes]`. Labels are ids or words, `[batch, ...]` or
-    `[batch, ..., 1]`, or else one-hot or soft rows shaped like the logits.
+    `[batch, ..., 1]`, or else one-hot or soft rows shaped like the logits. Each row has one weight.
 
     Args:
+        n_classes: The number of classes, at least 2.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         label_vocabulary: The name of each class.
-        top_k: Predicts and exports only this many classes a row, as `top_k_class_ids`,
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        top_k: Predicts and exports only this many classes for each row, as `top_k_class_ids`,
             `top_k_classes` and `top_k_probabilities`, and nothing as wide as the logits.
-        **options: `label_smoothing` (towards the uniform distribution), `class_weights` (one a
-            class), and those of `SingleHead`, which also describes the other arguments.
+        label_smoothing: Moves the labels this share of the way to uniform, for the loss only.
+        class_weights: A factor of the loss for each class.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `MultiClassHead(3, label_vocabulary=["cat", "dog", "fox"], label_smoothing=0.1)`
@@ -35,17 +43,31 @@ class MultiClassHead(Classifier):
     def __init__(
         self,
         n_classes: int,
-        weight_column: Any = None,
-        label_vocabulary: Any = None,
+        weight_column: WeightColumn | None = None,
+        label_vocabulary: Words | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-        loss_fn: Any = None,
+        loss_fn: LossFunction | None = None,
         name: str | None = None,
         *,
         top_k: int | None = None,
-        **options: Any,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
-        options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
-        super().__init__(Kind.MULTI_CLASS, n_classes, label_vocabulary, name, **options)
+        super().__init__(
+            Kind.MULTI_CLASS,
+            n_classes,
+            label_vocabulary,
+            name,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._top_k = arguments.top_k(self._owner, top_k, n_classes)
 
     activation = staticmethod(tf.nn.softmax)
@@ -59,13 +81,14 @@ class MultiClassHead(Classifier):
             rows = tensors.zeroed(rows, masked)
             totals = tf.reduce_sum(rows, 1, keepdims=True)
             checks.require(rows >= 0, rows, "one-hot or soft labels must not be negative")
-            adds_up = tf.abs(totals - 1) < 0.01  # Wide enough for bfloat16.
+            adds_up = tf.abs(totals - 1) < 0.01  # The margin allows for bfloat16's rounding.
             checks.require(adds_up, totals, "a row of one-hot or soft labels must sum to 1", masked)
             return rows
         ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
         return tensors.class_ids(ids, classes, checks)
 
     def _are_distributions(self, labels: tf.Tensor, logits: tf.Tensor) -> bool:
+        """Whether labels are one-hot or soft rows. The dtype decides if the shape is unknown."""
         if labels.shape.rank is None or logits.shape.rank is None:
             width = None if labels.shape.rank is None else labels.shape[-1:].num_elements()
             return bool(labels.dtype.is_floating and width in (None, self.task.classes))

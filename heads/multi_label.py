@@ -1,13 +1,18 @@
 """Any number of classes a row, from a logit for each."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.heads.core import arguments, checks, label_sets, sigmoid, tensors
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core import arguments, checks, label_sets, sigmoid, tables, tensors
+from estimator_heads.heads.core.aliases import (
+    LossFunction,
+    Predictions,
+    WeightColumn,
+    Weights,
+    Words,
+)
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.heads.core.top_k import top_k
@@ -18,47 +23,74 @@ from estimator_heads.metrics.means import ProbabilityMeans
 from estimator_heads.metrics.ranking import auc_metrics
 from estimator_heads.metrics.thresholds import Decisions
 from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Labels
 
 
 class MultiLabelHead(Classifier):
     """Tags a row with any of `n_classes`, with sigmoid cross entropy averaged over the classes.
 
     Logits are `[batch, ..., n_classes]`. Labels are multi-hot and shaped like the logits, or each
-    row's ids or words: a sparse or ragged tensor, or strings padded with `""`.
+    row's ids or words: a sparse or ragged tensor, or strings padded with `""`. Columns that are
+    named after the vocabulary are matched by name. Each row has one weight.
 
     Args:
+        n_classes: The number of classes, at least 2.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         thresholds: Probabilities above which to report accuracy, precision and recall.
         label_vocabulary: The name of each class.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
         classes_for_class_based_metrics: Ids or words that get their own AUC and mean probability.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         prediction_threshold: Also predicts the set of classes above this probability: `predicted`
             (multi-hot) and `predicted_classes` (names, padded with `""`).
-        top_k: As for `MultiClassHead`.
-        auc_thresholds: As for `BinaryClassHead`.
-        **options: `label_smoothing` (towards one half), `class_weights` (factors of each class's
-            loss), and those of `SingleHead`, which also describes the other arguments.
+        top_k: Predicts and exports only this many classes for each row, as `top_k_class_ids`,
+            `top_k_classes` and `top_k_probabilities`, and nothing as wide as the logits.
+        auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
+        label_smoothing: Moves the labels this share of the way to one half, for the loss only.
+        class_weights: A factor of the loss for each class.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `MultiLabelHead(3, label_vocabulary=["news", "sport", "tech"], prediction_threshold=0.5)`
     """
 
+    _takes_label_sets = True
+
     def __init__(
         self,
         n_classes: int,
-        weight_column: Any = None,
+        weight_column: WeightColumn | None = None,
         thresholds: Sequence[float] | None = None,
-        label_vocabulary: Any = None,
+        label_vocabulary: Words | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-        loss_fn: Any = None,
+        loss_fn: LossFunction | None = None,
         classes_for_class_based_metrics: Sequence[int | str] | None = None,
         name: str | None = None,
         *,
         prediction_threshold: float | None = None,
         top_k: int | None = None,
         auc_thresholds: int | None = None,
-        **options: Any,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
-        options.update(weight_column=weight_column, loss_reduction=loss_reduction, loss_fn=loss_fn)
-        super().__init__(Kind.MULTI_LABEL, n_classes, label_vocabulary, name, **options)
+        super().__init__(
+            Kind.MULTI_LABEL,
+            n_classes,
+            label_vocabulary,
+            name,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         owner, argument = self._owner, "classes_for_class_based_metrics"
         if loss_fn is not None and self._class_weights:
             raise ValueError(f"{owner}: class_weights cannot reach inside a loss_fn, got both.")
@@ -75,11 +107,12 @@ class MultiLabelHead(Classifier):
     valid_labels = staticmethod(sigmoid.valid_labels)
     activation = staticmethod(tf.sigmoid)
 
-    def encode_labels(self, labels: Any, weights: Any = None) -> tf.Tensor:
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor:
+        labels = tables.in_order(self._owner, "labels", labels, self._label_column_names)
         with checks.as_value_errors(self._owner):
             return self.dense_labels(labels, [weights])
 
-    def dense_labels(self, labels: Any, weights: Sequence[Any]) -> tf.Tensor:
+    def dense_labels(self, labels: Labels, weights: Sequence[Weights]) -> tf.Tensor:
         labels = label_sets.as_sets(self._owner, labels)
         if isinstance(labels, tf.Tensor):
             return labels

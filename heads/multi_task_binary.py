@@ -1,33 +1,43 @@
 """Many yes-or-no tasks, in one vectorised head."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.heads.core import arguments, checks, sigmoid
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.aliases import (
+    LossFunction,
+    Predictions,
+    WeightColumn,
+)
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.histogram import MOST_COLUMNS
 from estimator_heads.metrics.ranking import auc_metrics
 from estimator_heads.metrics.tasks import TaskMeans
+from estimator_heads.specs.modes import Reduction
 
 
 class MultiTaskBinaryHead(SingleHead):
     """Hundreds of binary tasks. Each task's loss is reduced by itself, and the tasks are added.
 
-    Logits, labels and weights are `[batch, ..., tasks]`; give a missing label weight 0. `auc`,
-    `auc_precision_recall` and `accuracy` come for each task, as `auc/<task>`, and as the mean over
-    the tasks where they are defined.
+    Logits, labels and weights are `[batch, ..., tasks]`, or a DataFrame or dict with a column for
+    each task name. Give a missing label weight 0. `auc`, `auc_precision_recall` and `accuracy` come
+    for each task, as `auc/<task>`, and as the mean over the tasks where they are defined.
 
     Args:
         task_names: Up to 4,096 distinct names.
-        label_smoothing: Moves the labels this share of the way to one half.
-        auc_thresholds: As for `BinaryClassHead`.
-        **options: Those of `SingleHead`.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        label_smoothing: Moves the labels this share of the way to one half, for the loss only.
+        auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `MultiTaskBinaryHead(["toxic", "soluble"], weight_column="measured")`
@@ -37,14 +47,27 @@ class MultiTaskBinaryHead(SingleHead):
         self,
         task_names: Sequence[str],
         *,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
         label_smoothing: float = 0.0,
         auc_thresholds: int | None = None,
-        **options: Any,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
-        owner = checks.owner(type(self), options.get("name"))
+        owner = checks.owner(type(self), name)
         names = validation.words(owner, "task_names", task_names)
         validation.count(owner, "the number of task_names", len(names), 1, MOST_COLUMNS)
-        super().__init__(Task(Kind.MULTI_TASK, len(names), names), **options)
+        super().__init__(
+            Task(Kind.MULTI_TASK, len(names), names),
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._binning = arguments.binning(owner, auc_thresholds, range(len(names)))
 

@@ -1,13 +1,14 @@
 """Classes that have an order, such as ratings."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, Words
 from estimator_heads.heads.multi_class import MultiClassHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.classes import RankError
+from estimator_heads.specs.modes import Reduction
 
 
 class OrdinalHead(MultiClassHead):
@@ -15,15 +16,56 @@ class OrdinalHead(MultiClassHead):
 
     Logits are `[batch, ..., n_classes - 1]`: logit `k` is the log odds that a row which reaches
     class `k` goes beyond it. Any logits therefore give a valid distribution, and the loss is its
-    cross entropy. Labels, predictions and options are `MultiClassHead`'s; `mae` is the mean
+    cross entropy. Labels and predictions are `MultiClassHead`'s. The metric `mae` is the mean
     distance between the predicted and the true class.
+
+    Args:
+        n_classes: The number of classes, at least 2.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        label_vocabulary: The name of each class, from the lowest to the highest.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss. A Keras loss object gets the log probabilities of the classes as
+            its logits. A function of `(labels, logits)` gets the `n_classes - 1` raw logits.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        top_k: Predicts and exports only this many classes for each row, as `top_k_class_ids`,
+            `top_k_classes` and `top_k_probabilities`, and nothing as wide as the logits.
+        label_smoothing: Moves the labels this share of the way to uniform, for the loss only.
+        class_weights: A factor of the loss for each class.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `OrdinalHead(3, label_vocabulary=["poor", "fair", "good"])`
     """
 
-    def __init__(self, n_classes: int, **options: Any) -> None:
-        super().__init__(n_classes, **options)
+    def __init__(
+        self,
+        n_classes: int,
+        *,
+        weight_column: WeightColumn | None = None,
+        label_vocabulary: Words | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+        top_k: int | None = None,
+        label_smoothing: float = 0.0,
+        class_weights: Sequence[float] | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(
+            n_classes,
+            label_vocabulary=label_vocabulary,
+            name=name,
+            top_k=top_k,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
 
     @property
     def logits_dimension(self) -> int:
@@ -35,6 +77,9 @@ class OrdinalHead(MultiClassHead):
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         return super().unreduced_loss(labels, _log_probabilities(logits))
 
+    def _logits_for_keras_loss(self, logits: tf.Tensor) -> tf.Tensor:
+        return _log_probabilities(logits)
+
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
         predictions = super().numeric_predictions(_log_probabilities(logits))
         return predictions | ({"logits": logits} if "logits" in predictions else {})
@@ -44,6 +89,7 @@ class OrdinalHead(MultiClassHead):
 
 
 def _log_probabilities(logits: tf.Tensor) -> tf.Tensor:
+    """A class's probability is that of passing every class below it, times that of stopping."""
     certain = tf.zeros_like(logits[..., :1])
     reaches = tf.concat([certain, tf.cumsum(tf.math.log_sigmoid(logits), -1)], -1)
     stops = tf.concat([tf.math.log_sigmoid(-logits), certain], -1)

@@ -1,21 +1,38 @@
 """Counts, with a log link."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
+from estimator_heads.heads.core.aliases import (
+    InverseLink,
+    LossFunction,
+    WeightColumn,
+)
 from estimator_heads.heads.regression import RegressionHead
+from estimator_heads.metrics.base import Metric
 from estimator_heads.specs.modes import Reduction
 
 
 class PoissonRegressionHead(RegressionHead):
     """Predicts rates `exp(logits)`, with the Poisson negative log likelihood.
 
-    Shapes and the other arguments are `RegressionHead`'s. Labels must not be negative.
+    Logits and labels are `[batch, ..., label_dimension]`; labels may leave out a last axis of 1.
+    There is one weight for each row, or one for each value. Labels must not be negative.
 
     Args:
+        label_dimension: How many values each row has.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
         compute_full_loss: Adds Stirling's approximation of `log(label!)`, which has no gradient.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
+        inverse_link_fn: Replaces `exp` in the predictions and in the likelihood, as
+            `tf.math.softplus` might. A negative rate makes the loss NaN.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `PoissonRegressionHead(weight_column="exposure")`
@@ -24,18 +41,37 @@ class PoissonRegressionHead(RegressionHead):
     def __init__(
         self,
         label_dimension: int = 1,
-        weight_column: Any = None,
+        weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         compute_full_loss: bool = True,
         name: str | None = None,
-        **options: Any,
+        *,
+        loss_fn: LossFunction | None = None,
+        inverse_link_fn: InverseLink | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
-        options.update(inverse_link_fn=tf.exp, name=name)
-        super().__init__(label_dimension, weight_column, loss_reduction, **options)
+        super().__init__(
+            label_dimension,
+            inverse_link_fn=tf.exp if inverse_link_fn is None else inverse_link_fn,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._full = compute_full_loss
 
     def valid_labels(self, labels: tf.Tensor) -> tuple[tf.Tensor, str]:
         return (labels >= 0) & (labels < math.inf), "finite and not negative"
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.log_poisson_loss(labels, logits, self._full)
+        if self._inverse_link is tf.exp:
+            return tf.nn.log_poisson_loss(labels, logits, self._full)
+        rates = self.activation(logits)
+        losses = tf.where(rates < 0, math.nan, rates - tf.math.xlogy(labels, rates))
+        if not self._full:
+            return losses
+        # At a rate of 1, the full loss is 1 plus Stirling's term.
+        return losses + (tf.nn.log_poisson_loss(labels, tf.zeros_like(labels), True) - 1)

@@ -1,14 +1,13 @@
 """Real values, with squared error."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
-from estimator_heads.heads.core import checks
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core import checks, custom_loss
+from estimator_heads.heads.core.aliases import InverseLink, LossFunction, Predictions, WeightColumn
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
@@ -20,12 +19,19 @@ class RegressionHead(SingleHead):
     """Predicts `label_dimension` real values, with squared error.
 
     Logits and labels are `[batch, ..., label_dimension]`; labels may leave out a last axis of 1.
-    Weights come one a row, or one a value.
+    There is one weight for each row, or one for each value.
 
     Args:
+        label_dimension: How many values each row has.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
         inverse_link_fn: Turns logits into predictions. The loss still sees the logits, so pair it
             with a `loss_fn`.
-        **options: Those of `SingleHead`, which also describes the other arguments.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `RegressionHead(loss_fn=tf.keras.losses.Huber(), extra_metrics=[eh.metrics.R2()])`
@@ -34,12 +40,14 @@ class RegressionHead(SingleHead):
     def __init__(
         self,
         label_dimension: int = 1,
-        weight_column: Any = None,
+        weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-        loss_fn: Any = None,
-        inverse_link_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
+        loss_fn: LossFunction | None = None,
+        inverse_link_fn: InverseLink | None = None,
         name: str | None = None,
-        **options: Any,
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         task = Task(Kind.REGRESSION, validation.count(owner, "label_dimension", label_dimension, 1))
@@ -47,7 +55,20 @@ class RegressionHead(SingleHead):
             raise ValueError(
                 f"{owner}: inverse_link_fn must be a function, got {inverse_link_fn!r}."
             )
-        super().__init__(task, weight_column, loss_reduction, loss_fn, name, **options)
+        if inverse_link_fn is not None and custom_loss.expects_predictions(loss_fn):
+            validation.warn(
+                f"{owner}: loss_fn is given the logits, got {type(loss_fn).__name__}, which "
+                "expects predictions. Pass a function that applies the inverse link first."
+            )
+        super().__init__(
+            task,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._inverse_link = inverse_link_fn
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -1,37 +1,47 @@
-"""A head for every step of padded sequences."""
+"""A head for every step of padded sequences.
 
-from collections.abc import Mapping, Sequence
+head = SequentialHeadWrapper(RegressionHead(), sequence_length_mask="is_real")
+features = {"is_real": [[True, False]]}  # One sequence, whose second step is padding.
+head.loss(logits=[[[1.0], [9.0]]], labels=[[3.0, 0.0]], features=features)  # 4.0
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput
-from estimator_heads.heads.core import sharing, weights
-from estimator_heads.heads.core.base import (
-    Deferred,
-    Features,
-    Head,
-    Losses,
+from estimator_heads.heads.core import sharing, tensors, weights
+from estimator_heads.heads.core.aliases import (
+    Logits,
     Metrics,
     Penalties,
+    PredictionKey,
     Predictions,
+    Weights,
 )
-from estimator_heads.heads.core.single import SingleHead
-from estimator_heads.heads.multi_head import MultiHead
-from estimator_heads.heads.multi_label import MultiLabelHead
+from estimator_heads.heads.core.base import Head, Losses
+from estimator_heads.heads.core.foreign import HeadLike, as_head
+from estimator_heads.heads.core.host_metrics import SplitUpdate
+from estimator_heads.heads.core.real_steps import Forwarding, RealSteps
+from estimator_heads.type_aliases import Features, Labels
 
 
-class SequentialHeadWrapper(Head):
+class SequentialHeadWrapper(Forwarding):
     """Applies a head to each step of a sequence. Padded steps count for nothing.
 
-    Logits are `[batch, steps, logits_dimension]`. Labels and weights are the static head's with a
-    steps axis, dense, sparse or ragged. Predictions include the mask.
+    Logits are `[batch, steps, logits_dimension]`, and a last axis of 1 may be left out. Labels and
+    weights are the static head's with a steps axis, dense, sparse or ragged. Served predictions
+    include the mask.
 
     Args:
-        static_head: One of our heads, or a `MultiHead` of them.
+        static_head: Any head. One that is not built on `SingleHead` is given the real steps as
+            rows, `[real steps, width]`.
         sequence_length_mask: The name of a `[batch, steps]` feature that is true at real steps.
-        feature_columns: Names of other features with a steps axis. Weight columns need no mention.
+        feature_columns: Names of other features with a steps axis. The static head's
+            `required_features`, such as its weight column, need no mention.
 
     Example:
         `SequentialHeadWrapper(MultiClassHead(17), sequence_length_mask="is_token")`
@@ -39,42 +49,41 @@ class SequentialHeadWrapper(Head):
 
     def __init__(
         self,
-        static_head: Head,
+        static_head: HeadLike,
         sequence_length_mask: str = "sequence_length_mask",
         feature_columns: str | Sequence[str] | None = None,
     ) -> None:
         owner = type(self).__name__
-        heads = static_head.heads.values() if isinstance(static_head, MultiHead) else [static_head]
-        if not all(isinstance(head, SingleHead) for head in heads):
-            raise ValueError(
-                f"{owner}: static_head must be a SingleHead or a MultiHead of them, "
-                f"got {static_head!r}."
-            )
         names = [feature_columns] if isinstance(feature_columns, str) else feature_columns
-        self.static_head = static_head
+        self.static_head = as_head(owner, static_head)
         (self.input_sequence_mask_key,) = validation.words(
             owner, "sequence_length_mask", [sequence_length_mask]
         )
         self._stepwise = validation.words(owner, "feature_columns", names)
-        columns: list[Any] = [getattr(head, "weight_column", None) for head in heads]
-        self._weight_keys = [getattr(column, "key", column) for column in columns]
+
+    @functools.cached_property
+    def _inner(self) -> Head:
+        """The static head, in which each head that cannot skip padding sees only real steps."""
+        return self.static_head._with_each_head(
+            lambda head: head if head._reads_step_mask else RealSteps(head, self._stepwise)
+        )
 
     @property
     def name(self) -> str | None:
         return self.static_head.name and f"{self.static_head.name}_sequential"
 
-    @property
-    def logits_dimension(self) -> int:
-        return self.static_head.logits_dimension
-
-    @property
-    def loss_reduction(self) -> str:
-        return self.static_head.loss_reduction
+    @functools.cached_property
+    def required_features(self) -> Sequence[str]:
+        """The mask, the `feature_columns`, and the features that the static head requires."""
+        own = [self.input_sequence_mask_key, *self._stepwise]
+        return tuple(
+            dict.fromkeys([*own, *self._head_only_features, *self.static_head.required_features])
+        )
 
     def loss(  # type: ignore[override]
         self,
-        logits: Any,
-        labels: Any,
+        logits: Logits,
+        labels: Labels,
         features: Features = None,
         mode: str | None = None,
         regularization_losses: Penalties = None,
@@ -84,53 +93,59 @@ class SequentialHeadWrapper(Head):
 
     def losses(
         self,
-        labels: Any,
-        logits: Any,
+        labels: Labels,
+        logits: Logits,
         features: Features = None,
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> Losses:
-        features, labels = sharing.once(self._masked, features, labels)
-        return self.static_head.losses(labels, logits, features, mode, regularization_losses)
+        features, logits, labels = sharing.cached(self._padded_batch, features, logits, labels)
+        return self._inner.losses(labels, logits, features, mode, regularization_losses)
 
-    def predictions(self, logits: Any, keys: Sequence[Any] | None = None) -> Predictions:
-        return self.static_head.predictions(logits, keys)
+    def predictions(
+        self, logits: Logits, keys: Sequence[PredictionKey] | None = None
+    ) -> Predictions:
+        return self._inner.predictions(self._full_logits(logits), keys)
 
-    def served_predictions(self, features: Features, logits: Any) -> Predictions:
+    def served_predictions(self, features: Features, logits: Logits) -> Predictions:
         mask = {self.input_sequence_mask_key: tf.identity(self._mask(features))}
-        return self.static_head.served_predictions(features, logits) | mask
+        return self._inner.served_predictions(features, self._full_logits(logits)) | mask
 
     def export_outputs(self, predictions: Predictions) -> dict[str, ExportOutput]:
         own = {k: v for k, v in predictions.items() if k != self.input_sequence_mask_key}
-        return self.static_head.export_outputs(own)
+        return self._inner.export_outputs(own)
 
-    def encode_labels(self, labels: Any, weights: Any = None) -> Any:
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> Any:
         """Pass the mask as `weights`, so that padded steps may hold any word."""
-        if isinstance(self.static_head, MultiHead) and not isinstance(weights, Mapping):
-            weights = dict.fromkeys(self.static_head.heads, weights)
-        return self.static_head.encode_labels(labels, weights)
-
-    def metrics(self, regularization_losses: Penalties = None) -> Metrics:
-        return self.static_head.metrics(regularization_losses)
+        return self._inner.encode_labels(labels, weights)
 
     def update_metrics(
         self,
         eval_metrics: Metrics,
         features: Features,
-        logits: Any,
-        labels: Any,
+        logits: Logits,
+        labels: Labels,
         regularization_losses: Penalties = None,
     ) -> Metrics:
-        features, labels = sharing.once(self._masked, features, labels)
-        return self.static_head.update_metrics(
-            eval_metrics, features, logits, labels, regularization_losses
-        )
+        batch = sharing.cached(self._padded_batch, features, logits, labels)
+        return self._inner.update_metrics(eval_metrics, *batch, regularization_losses)
 
-    def _deferred_update(
-        self, features: Features, logits: Any, labels: Any, penalties: Penalties
-    ) -> Deferred:
-        features, labels = sharing.once(self._masked, features, labels)
-        return self.static_head._deferred_update(features, logits, labels, penalties)
+    def _split_update(
+        self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
+    ) -> SplitUpdate:
+        batch = sharing.cached(self._padded_batch, features, logits, labels)
+        return self._inner._split_update(*batch, penalties)
+
+    @property
+    def _head_only_features(self) -> tuple[str, ...]:
+        return (self.input_sequence_mask_key, *self.static_head._head_only_features)
+
+    @property
+    def _output_heads(self) -> tuple[Head, ...]:
+        return self.static_head._output_heads
+
+    def _map_by_output(self, convert: Callable[[Head, Any], Any], value: Labels) -> Any:
+        return self.static_head._map_by_output(convert, value)
 
     def _mask(self, features: Features) -> tf.Tensor:
         key = self.input_sequence_mask_key
@@ -139,27 +154,43 @@ class SequentialHeadWrapper(Head):
             raise ValueError(f"{self._owner}: {key!r} must be [batch, steps], got {mask.shape}.")
         return mask
 
-    def _masked(self, features: Features, labels: Any) -> tuple[Features, Any]:
-        """Dense features and labels, with the mask where the static head looks for it."""
+    def _full_logits(self, logits: Logits) -> Logits:
+        """Gives logits `[batch, steps]` their last axis, where a head has one logit."""
+        return sharing.cached(self._inner._map_by_output, _with_last_axis, logits)
+
+    def _padded_batch(
+        self, features: Mapping[str, Any], logits: Logits, labels: Labels
+    ) -> tuple[Features, Logits, Labels]:
+        """The batch with dense features and labels, and the mask where heads look for it."""
         mask = tf.cast(self._mask(features), tf.bool)
-        stepwise = [*self._stepwise, *(key for key in self._weight_keys if key in features)]
-        for key in stepwise:
-            if key not in features:
-                weights.feature(self._owner, "feature_columns", key, features)
-        features = {**features, **{key: _padded(features[key], mask) for key in stepwise}}
-        features[weights.STEP_MASK] = mask
-        if isinstance(self.static_head, MultiHead) and isinstance(labels, Mapping):
-            heads = self.static_head.heads
-            return features, {k: _padded(v, mask, heads.get(k)) for k, v in labels.items()}
-        return features, _padded(labels, mask, self.static_head)
+        if missing := [key for key in self._stepwise if key not in features]:
+            raise ValueError(
+                f"{self._owner}: features must hold the feature_columns {missing[0]!r}, "
+                f"got {list(features)}."
+            )
+        dense = {k: _padded(features[k], mask) for k in self.required_features if k in features}
+        labels = self._inner._map_by_output(
+            lambda head, part: _padded(part, mask, stays_sparse=head._takes_label_sets), labels
+        )
+        return {**features, **dense, weights.STEP_MASK: mask}, self._full_logits(logits), labels
 
 
-def _padded(value: Any, mask: tf.Tensor, head: Head | None = None) -> Any:
-    """A sparse or ragged value with as many steps as the mask. Sets of labels stay sparse."""
-    if isinstance(value, tf.RaggedTensor):
-        value = value.to_sparse()
-    if not isinstance(value, tf.SparseTensor):
+def _with_last_axis(head: Head, logits: Logits) -> Logits:
+    if head.logits_dimension != 1 or not head._reads_step_mask or isinstance(logits, Mapping):
+        return logits
+    tensor = tensors.as_tensor(head._owner, "logits", logits)
+    return tensor[..., None] if tensor.shape.rank == 2 and tensor.shape[1] != 1 else tensor
+
+
+def _padded(value: Labels, mask: tf.Tensor, stays_sparse: bool = False) -> Labels:
+    """Gives a sparse or ragged value as many steps as the mask. Any other is returned as it is."""
+    if isinstance(value, Mapping):
+        return {key: _padded(part, mask, stays_sparse) for key, part in value.items()}
+    sparse: Any = value.to_sparse() if isinstance(value, tf.RaggedTensor) else value
+    if not isinstance(sparse, tf.SparseTensor):
         return value
-    shape = tf.concat([tf.shape(mask, tf.int64), value.dense_shape[2:]], 0)
-    value = tf.SparseTensor(value.indices, value.values, shape)
-    return value if isinstance(head, MultiLabelHead) else tf.sparse.to_dense(value)
+    shape = tf.concat([tf.shape(mask, tf.int64), sparse.dense_shape[2:]], 0)
+    padded = tf.SparseTensor(sparse.indices, sparse.values, shape)
+    if stays_sparse:
+        return padded
+    return tf.sparse.to_dense(padded)

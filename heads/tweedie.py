@@ -1,28 +1,63 @@
 """Amounts that are skewed, and often exactly zero."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.heads.core.aliases import (
+    LossFunction,
+    WeightColumn,
+)
 from estimator_heads.heads.regression import RegressionHead
+from estimator_heads.metrics.base import Metric
+from estimator_heads.specs.modes import Reduction
 
 
 class TweedieRegressionHead(RegressionHead):
     """Predicts means `exp(logits)`. `average_loss` is scikit-learn's `mean_tweedie_deviance`.
 
-    Shapes and the other arguments are `RegressionHead`'s.
+    Logits and labels are `[batch, ..., label_dimension]`; labels may leave out a last axis of 1.
+    There is one weight for each row, or one for each value.
 
     Args:
-        power: 1 is Poisson and 2 is gamma. Between them labels may be 0; from 2 on they may not.
+        power: 1 is Poisson and 2 is gamma. Below 2 labels may be 0; from 2 on they may not.
+        label_dimension: How many values each row has.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
+            Keras loss object.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
 
     Example:
         `TweedieRegressionHead(1.5, weight_column="exposure")`
     """
 
-    def __init__(self, power: float, **options: Any) -> None:
-        super().__init__(inverse_link_fn=tf.exp, **options)
+    def __init__(
+        self,
+        power: float,
+        *,
+        label_dimension: int = 1,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: LossFunction | None = None,
+        name: str | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(
+            label_dimension,
+            inverse_link_fn=tf.exp,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
         self._power = validation.number(
             self._owner, "power", power, "at least 1", lambda p: 1 <= p < math.inf
         )

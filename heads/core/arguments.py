@@ -1,7 +1,6 @@
 """Reads the options that several heads have in common."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from estimator_heads import validation
 from estimator_heads.metrics.base import Metric
@@ -9,30 +8,44 @@ from estimator_heads.metrics.batch import Task
 from estimator_heads.metrics.histogram import Binning
 
 
-def top_k(owner: str, value: Any, classes: int) -> int | None:
+def top_k(owner: str, value: int | None, classes: int) -> int | None:
     return None if value is None else validation.count(owner, "top_k", value, 1, classes)
 
 
-def smoothing(owner: str, value: Any) -> float:
+def smoothing(owner: str, value: float) -> float:
     return validation.number(
         owner, "label_smoothing", value, "from 0 to 1", lambda share: 0 <= share <= 1
     )
 
 
-def binning(owner: str, auc_thresholds: Any, columns: Iterable[int] | None = None) -> Binning:
+def binning(
+    owner: str, auc_thresholds: int | None, columns: Iterable[int] | None = None
+) -> Binning:
     if auc_thresholds is not None:
         auc_thresholds = validation.count(owner, "auc_thresholds", auc_thresholds, 2, 100_000)
     return Binning(None if columns is None else tuple(columns), auc_thresholds)
 
 
-def metrics(owner: str, extra_metrics: Any, task: Task) -> tuple[Metric, ...]:
+def metrics(owner: str, extra_metrics: Iterable[Metric] | None, task: Task) -> tuple[Metric, ...]:
     extra_metrics = validation.sequence(owner, "extra_metrics", extra_metrics)
     for metric in extra_metrics:
         if not isinstance(metric, Metric):
             raise ValueError(f"{owner}: extra_metrics must be eh.metrics objects, got {metric!r}.")
-        if objection := metric.objection(task):
-            raise ValueError(f"{owner}: the extra metric {type(metric).__name__} {objection}.")
+        if reason := metric.objection(task):
+            raise ValueError(f"{owner}: the extra metric {type(metric).__name__} {reason}.")
     validation.distinct(
         owner, "the names of extra_metrics", [metric.name for metric in extra_metrics]
     )
     return tuple(extra_metrics)
+
+
+def features_of(metrics: Iterable[Metric]) -> tuple[str, ...]:
+    """The names of the features that any of the metrics requires."""
+    names = (
+        name
+        for metric in metrics
+        for name in validation.words(
+            type(metric).__name__, "required_features", metric.required_features
+        )
+    )
+    return tuple(dict.fromkeys(names))

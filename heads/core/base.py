@@ -1,6 +1,20 @@
-"""What every head offers, and the specs that are built from that."""
+"""The interface of every head, and the Estimator specs that are built from it.
+
+A head is the last part of a model, from the logits on. The same object serves a `model_fn`,
+
+    head = BinaryClassHead()
+    spec = head.create_estimator_spec(features, mode, logits, labels, optimizer=optimizer)
+
+and a training loop of your own:
+
+    loss = head.loss(labels, logits, features)
+    metrics = head.update_metrics(head.metrics(), features, logits, labels)
+    probabilities = head.predictions(logits)["probabilities"]
+"""
 
 import abc
+import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,60 +25,59 @@ from estimator_heads import compat
 from estimator_heads.distribute import replicas
 from estimator_heads.export.outputs import ExportOutput, PredictOutput, flat_key
 from estimator_heads.export.signatures import DEFAULT_KEY
-from estimator_heads.heads.core import checks, sharing, summaries
+from estimator_heads.heads.core import host_metrics, sample_weight, sharing, summaries, weights
+from estimator_heads.heads.core.aliases import (
+    Logits,
+    Metrics,
+    Penalties,
+    PredictionKey,
+    Predictions,
+    Weights,
+)
+from estimator_heads.heads.core.host_metrics import SplitUpdate
+from estimator_heads.heads.core.structure import HeadStructure
 from estimator_heads.heads.core.train_op import Training, train_op
 from estimator_heads.specs.estimator_spec import EstimatorSpec
-from estimator_heads.specs.metric_ops import MetricOps, as_pairs
 from estimator_heads.specs.modes import ModeKeys, check_mode
-from estimator_heads.specs.tpu_spec import HostCall, TPUEstimatorSpec
+from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.type_aliases import Features, Fetch, Labels, Optimizers, Variable
 
-Features = Any
-Metrics = dict[str, Any]
-Predictions = dict[Any, tf.Tensor]
-Penalties = Sequence[Any] | None
+Deferred = SplitUpdate  # Its earlier name.
 
 
 class Losses(NamedTuple):
-    """The loss to minimize, and it and its parts by summary tag."""
+    """The `total` to minimize, and in `by_tag` both it and its parts, by summary tag."""
 
     total: tf.Tensor
     by_tag: dict[str, tf.Tensor]
 
 
-class Deferred(NamedTuple):
-    """A metric update cut in two: tensors from the device, and what the host does with them."""
-
-    tensors: Any
-    finish: Callable[[Metrics, Any], Any]
-
-
-def _snapshot(value: Any) -> Any:
+def _snapshot(value: object) -> object:
+    """Copies a list, so that one which the caller goes on to change is saved as it was."""
     return value.copy() if isinstance(value, list | np.ndarray) else value
 
 
 _Head = compat.estimator_class("Head")
 
 
-class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
+class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
     """Turns logits into predictions, a loss, metrics, a train op and serving signatures.
 
     To write a head, subclass `SingleHead`. A subclass of this class implements the three
     properties and four methods that are abstract here, as with `tf.estimator.Head`.
 
-    Example:
-        ```
-        def model_fn(features, labels, mode):
-            logits = tf.keras.layers.Dense(head.logits_dimension)(features["x"])
-            return head.create_estimator_spec(features, mode, logits, labels, optimizer=optimizer)
-        ```
+    Attributes:
+        uses_sample_weight: Set this if `loss` and `update_metrics` weight their rows by
+            `features.get(Head.SAMPLE_WEIGHT)`. Otherwise a `sample_weight` is refused.
+        constructor_arguments: The positional and keyword arguments that the head was made with.
     """
 
+    SAMPLE_WEIGHT = weights.SAMPLE_WEIGHT
+    uses_sample_weight = False
     constructor_arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    """The positional and keyword arguments that the head was made with."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         head = object.__new__(cls)
-        # Copied, so that a list which the caller goes on to change is still saved as it was.
         head.constructor_arguments = (
             tuple(map(_snapshot, args)),
             {name: _snapshot(value) for name, value in kwargs.items()},
@@ -84,69 +97,108 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
     @property
     @abc.abstractmethod
     def loss_reduction(self) -> str:
-        """A `Reduction`."""
+        """How the losses of a batch become one number: a `Reduction`."""
+
+    @functools.cached_property
+    def required_features(self) -> Sequence[str]:
+        """The names of the features that the head and its metrics read. A subclass may set this."""
+        return self._head_only_features
 
     @abc.abstractmethod
     def loss(
         self,
-        labels: Any,
-        logits: Any,
+        labels: Labels,
+        logits: Logits,
         features: Features = None,
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> tf.Tensor:
-        """The scalar to minimize. Under `tf.distribute` it is this replica's share of that."""
+        """Computes the loss of a batch. The arguments are those of `create_estimator_spec`.
+
+        Returns:
+            The float32 scalar to minimize. Under `tf.distribute` it is this replica's share.
+        """
 
     @abc.abstractmethod
-    def predictions(self, logits: Any, keys: Sequence[Any] | None = None) -> Predictions:
-        """The predictions by key, or those in `keys`. Under XLA, strings are left out."""
+    def predictions(
+        self, logits: Logits, keys: Sequence[PredictionKey] | None = None
+    ) -> Predictions:
+        """Turns logits into predictions.
+
+        Args:
+            logits: `[batch, ..., logits_dimension]`.
+            keys: The predictions to return. Defaults to all.
+
+        Returns:
+            Tensors `[batch, ...]` by key. Under XLA, strings are left out.
+        """
 
     @abc.abstractmethod
     def metrics(self, regularization_losses: Penalties = None) -> Metrics:
-        """New Keras metrics by key, for `update_metrics` to feed."""
+        """Makes the head's metrics.
+
+        Args:
+            regularization_losses: If it is not `None`, their mean is a metric too.
+
+        Returns:
+            New Keras metrics by key, for `update_metrics` to feed.
+        """
 
     @abc.abstractmethod
     def update_metrics(
         self,
         eval_metrics: Metrics,
         features: Features,
-        logits: Any,
-        labels: Any,
+        logits: Logits,
+        labels: Labels,
         regularization_losses: Penalties = None,
     ) -> Metrics:
-        """Adds a batch to the result of `metrics`, and returns that."""
+        """Adds a batch, given as for `create_estimator_spec`, to the result of `metrics`.
 
-    def encode_labels(self, labels: Any, weights: Any = None) -> Any:
-        """Labels as dense numbers, which XLA and TPUs need. Call it in the `input_fn`.
+        Returns:
+            `eval_metrics`.
+        """
 
-        A label outside the vocabulary is an error, unless `weights` gives its row 0.
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> Any:
+        """Turns labels into dense numbers, which XLA and TPUs need. Call it in the `input_fn`.
+
+        Args:
+            labels: In any form that the head takes.
+            weights: One for each label. A word of weight 0 need not be in the vocabulary.
+
+        Returns:
+            Labels that give the same loss and metrics.
         """
         return labels
 
     def export_outputs(self, predictions: Predictions) -> dict[str, ExportOutput]:
-        """The serving signatures of these predictions."""
+        """The serving signatures, by name, of the result of `served_predictions`."""
         return dict.fromkeys([DEFAULT_KEY, "predict"], PredictOutput(predictions))
 
-    def served_predictions(self, features: Features, logits: Any) -> Predictions:
+    def served_predictions(self, features: Features, logits: Logits) -> Predictions:
         """The predictions of a spec or an export, which may pass features through."""
         return self.predictions(logits)
 
     def losses(
         self,
-        labels: Any,
-        logits: Any,
+        labels: Labels,
+        logits: Logits,
         features: Features = None,
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> Losses:
         """`loss`, together with the parts of it that are reported as summaries."""
-        total = self.loss(
-            labels=labels,
-            logits=logits,
-            features=features,
-            mode=mode,
-            regularization_losses=regularization_losses,
-        )
+        is_weighted = sample_weight.is_given(features)
+        with sample_weight.must_be_used(self._owner) if is_weighted else contextlib.nullcontext():
+            if self.uses_sample_weight:
+                sample_weight.record_use(features)
+            total = self.loss(
+                labels=labels,
+                logits=logits,
+                features=features,
+                mode=mode,
+                regularization_losses=regularization_losses,
+            )
         penalty = sharing.total_penalty(regularization_losses)
         total = replicas.current().adopt(total, penalty, self.loss_reduction)
         by_tag = {self._key("loss"): total}
@@ -158,29 +210,39 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
         self,
         features: Features,
         mode: str,
-        logits: Any,
-        labels: Any = None,
-        optimizer: Any = None,
-        trainable_variables: Sequence[Any] | None = None,
-        train_op_fn: Callable[[tf.Tensor], Any] | None = None,
-        update_ops: Sequence[Any] | None = None,
+        logits: Logits,
+        labels: Labels = None,
+        optimizer: "Optimizers | None" = None,
+        trainable_variables: Sequence[Variable] | None = None,
+        train_op_fn: Callable[[tf.Tensor], Fetch] | None = None,
+        update_ops: Sequence[Fetch] | None = None,
         regularization_losses: Penalties = None,
     ) -> EstimatorSpec:
-        """The spec for a `model_fn` to return.
+        """Builds the spec for a `model_fn` to return.
 
         Args:
-            features: The `model_fn`'s; weights and forwarded features are read from it.
+            features: The `model_fn`'s. The head reads its `required_features` from them.
             mode: One of `ModeKeys`.
             logits: `[batch, ..., logits_dimension]`.
-            labels: As the head describes them. Not needed to predict.
-            optimizer: A v1 or Keras optimizer, or a function that makes one.
+            labels: As the head describes them. They are not needed to predict.
+            optimizer: A v1 or Keras optimizer, or a function that makes one. It may also be a
+                dict from regular expressions to those: each variable goes to the first whose
+                expression is found in its name.
             trainable_variables: Defaults to those that the loss depends on.
-            train_op_fn: Instead of `optimizer`: makes the op, and advances the global step.
-            update_ops: Run with each step, beside batch norm's updates, which need no wiring.
+            train_op_fn: Replaces `optimizer`. It takes the loss, and returns an op that trains
+                and advances the global step.
+            update_ops: Run with each step. Batch norm's updates run without being listed.
             regularization_losses: Scalars that are added to the loss.
+
+        Returns:
+            A spec with predictions and, as the mode needs, a loss, a train op, metrics or
+            serving signatures.
+
+        Example:
+            `head.create_estimator_spec(features, mode, logits, labels, optimizer=Adam())`
         """
-        training = (optimizer, trainable_variables, train_op_fn, update_ops)
-        with sharing.one_reading_per_batch():
+        training = Training(optimizer, trainable_variables, train_op_fn, update_ops)
+        with sharing.caching():
             fields, _ = self._fields(
                 features, mode, logits, labels, training, regularization_losses
             )
@@ -195,29 +257,37 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
         self,
         features: Features,
         mode: str,
-        logits: Any,
-        labels: Any = None,
-        optimizer: Any = None,
-        trainable_variables: Sequence[Any] | None = None,
-        train_op_fn: Callable[[tf.Tensor], Any] | None = None,
-        update_ops: Sequence[Any] | None = None,
+        logits: Logits,
+        labels: Labels = None,
+        optimizer: "Optimizers | None" = None,
+        trainable_variables: Sequence[Variable] | None = None,
+        train_op_fn: Callable[[tf.Tensor], Fetch] | None = None,
+        update_ops: Sequence[Fetch] | None = None,
         regularization_losses: Penalties = None,
         *,
         summary_dir: str | None = None,
     ) -> TPUEstimatorSpec:
-        """`create_estimator_spec` for a `TPUEstimator`, with or without a TPU.
+        """Builds the spec for a `TPUEstimator`, with or without a TPU.
+
+        The other arguments are those of `create_estimator_spec`, the dict of optimizers included.
 
         Args:
             summary_dir: Where a `host_call` writes the losses of each training step.
+
+        Returns:
+            A spec whose metrics are added up on the host.
         """
-        training = (optimizer, trainable_variables, train_op_fn, update_ops)
-        with sharing.one_reading_per_batch():
+        training = Training(optimizer, trainable_variables, train_op_fn, update_ops)
+        with sharing.caching():
             fields, losses = self._fields(
                 features, mode, logits, labels, training, regularization_losses
             )
             if mode == ModeKeys.EVAL:
-                update = self._deferred_update(features, logits, labels, regularization_losses)
-                fields["eval_metrics"] = self._eval_metrics(update, regularization_losses)
+                update = self._split_update(features, logits, labels, regularization_losses)
+                # The host cannot read the device's penalties, and needs only to know of them.
+                stand_in = None if regularization_losses is None else [0.0]
+                make_metrics = functools.partial(self.metrics, stand_in)
+                fields["eval_metrics"] = host_metrics.as_host_call(update, make_metrics)
         if mode == ModeKeys.TRAIN and summary_dir is not None:
             fields["host_call"] = summaries.summary_host_call(losses, str(summary_dir))
         if compat.in_xla():
@@ -228,21 +298,13 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
         """The name that `create_tpu_estimator_spec` has in `tf.estimator`."""
         return self.create_tpu_estimator_spec(*args, **kwargs)
 
-    @property
-    def _owner(self) -> str:
-        """How error messages name this head."""
-        return checks.owner(type(self), self.name)
-
-    def _key(self, key: str) -> str:
-        return key if self.name is None else f"{key}/{self.name}"
-
     def _fields(
         self,
         features: Features,
         mode: str,
-        logits: Any,
-        labels: Any,
-        training: tuple[Any, Any, Any, Any],
+        logits: Logits,
+        labels: Labels,
+        training: Training,
         penalties: Penalties,
     ) -> tuple[dict[str, Any], Mapping[str, tf.Tensor]]:
         """The fields that both kinds of spec have, and the losses by summary tag."""
@@ -260,10 +322,10 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
             fields["train_op"] = train_op(self._owner, loss, Training(*training), reported)
         return fields, by_tag
 
-    def _deferred_update(
-        self, features: Features, logits: Any, labels: Any, penalties: Penalties
-    ) -> Deferred:
-        """Knowing nothing of the metrics, this sends the host all that they might read."""
+    def _split_update(
+        self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
+    ) -> SplitUpdate:
+        """Sends the host the whole batch, since nothing is known of what the metrics read."""
         tensors = {"features": features, "logits": logits, "labels": labels}
         if (penalty := sharing.total_penalty(penalties)) is not None:
             tensors["penalty"] = penalty[None]
@@ -272,16 +334,4 @@ class Head(_Head, metaclass=abc.ABCMeta):  # type: ignore[misc, valid-type]
             penalties = [tf.reduce_mean(sent.pop("penalty"))] if "penalty" in sent else None
             metrics |= self.update_metrics(metrics, **sent, regularization_losses=penalties)
 
-        return Deferred(tensors, finish)
-
-    def _eval_metrics(self, update: Deferred, penalties: Penalties) -> HostCall:
-        leaves = tf.nest.flatten(update.tensors)
-        sent = {f"tensor{i}": leaf for i, leaf in enumerate(leaves) if tf.is_tensor(leaf)}
-
-        def on_the_host(**joined: tf.Tensor) -> MetricOps:
-            arrived = [joined.get(f"tensor{i}", leaf) for i, leaf in enumerate(leaves)]
-            metrics = self.metrics(None if penalties is None else [0.0])
-            update.finish(metrics, tf.nest.pack_sequence_as(update.tensors, arrived))
-            return as_pairs(metrics)
-
-        return on_the_host, sent
+        return SplitUpdate(tensors, finish)

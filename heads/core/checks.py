@@ -3,15 +3,26 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.heads.core.aliases import PredictionKey, Predictions
 
 
-def owner(head_type: type, name: object) -> str:
+def owner(head_type: type, name: str | None) -> str:
+    """How error messages name a head."""
     return head_type.__name__ if name is None else f"{head_type.__name__} {name!r}"
+
+
+def chosen(
+    owner: str, predictions: Predictions, keys: Sequence[PredictionKey] | None
+) -> Predictions:
+    """The predictions under `keys`, or all of them if there are no keys."""
+    if not predictions.keys() >= set(keys or ()):
+        raise ValueError(f"{owner}: keys must be among {list(predictions)}, got {keys}.")
+    return {key: predictions[key] for key in keys or predictions}
 
 
 class Checks:
@@ -23,6 +34,7 @@ class Checks:
         self._assertions: list[tf.Operation] = []
 
     def error(self, message: str) -> ValueError:
+        """The error to raise for a fault that shows before the batch runs."""
         return ValueError(f"{self.owner}: {message}.")
 
     def require(
@@ -43,21 +55,29 @@ class Checks:
         """Fails the batch unless the scalar `passed` is true."""
         self._passed.append(passed)
         if not compat.in_xla():
-            # One node, where `tf.debugging` builds dozens.
+            # The raw op is one node, where `tf.debugging` would build dozens.
             data = [f"{self.owner}: {message}", *details]
             self._assertions.append(tf.raw_ops.Assert(condition=passed, data=data, summarize=8))
 
-    def first(self) -> contextlib.AbstractContextManager[None]:
-        """Ops built in this context wait for the checks, whose errors are the clearer ones."""
+    def after_assertions(self) -> contextlib.AbstractContextManager[None]:
+        """Makes ops wait for the checks, so that our error is raised rather than an obscure one."""
         waited_for = [op for op in self._assertions if op is not None]
         return tf.control_dependencies(waited_for)  # type: ignore[no-any-return]
 
-    def spoil(self, values: tf.Tensor) -> tf.Tensor:
-        """`values`, or NaN if a check failed. XLA drops assertions, even from a finished graph."""
+    def nan_if_invalid(self, values: tf.Tensor) -> tf.Tensor:
+        """`values`, or NaN if a check failed.
+
+        XLA drops assertions, even from a graph that was built without it. There, NaN is the only
+        way to keep bad input from giving a plausible number.
+        """
         if not self._passed:
             return values
-        with self.first():
+        with self.after_assertions():
             return values * tf.where(tf.reduce_all(self._passed), 1.0, math.nan)
+
+    # Their earlier names.
+    first = after_assertions
+    spoil = nan_if_invalid
 
 
 @contextlib.contextmanager

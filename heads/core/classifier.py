@@ -1,18 +1,26 @@
 """What the heads that have classes share: a vocabulary, class names and a classify signature."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ClassificationOutput, ExportOutput
 from estimator_heads.heads.core import arguments, checks, tensors
-from estimator_heads.heads.core.base import Predictions
+from estimator_heads.heads.core.aliases import (
+    LossFunction,
+    Predictions,
+    WeightColumn,
+    Weights,
+    Words,
+)
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.heads.core.vocabulary import Vocabulary, for_each_row
+from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Labels
 
 
 class Classifier(SingleHead):
@@ -22,12 +30,16 @@ class Classifier(SingleHead):
         self,
         kind: Kind,
         n_classes: int,
-        label_vocabulary: Any,
+        label_vocabulary: Words | None,
         name: str | None,
         *,
         label_smoothing: float = 0.0,
         class_weights: Sequence[float] | None = None,
-        **options: Any,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        loss_fn: LossFunction | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         n_classes = validation.count(owner, "n_classes", n_classes, 2)
@@ -35,18 +47,26 @@ class Classifier(SingleHead):
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._class_weights = validation.weights(owner, "class_weights", class_weights, n_classes)
         task = Task(kind, 1 if kind is Kind.BINARY else n_classes, self.vocabulary.words)
-        super().__init__(task, name=name, **options)
+        super().__init__(
+            task,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            loss_fn=loss_fn,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+        )
 
-    def encode_labels(self, labels: Any, weights: Any = None) -> tf.Tensor:
-        labels = tensors.as_tensor(self._owner, "labels", labels)
-        if labels.dtype != tf.string:
-            return labels
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor:
+        dense = tensors.as_tensor(self._owner, "labels", super().encode_labels(labels))
+        if dense.dtype != tf.string:
+            return dense
         masked = None
         if weights is not None:
             weights = tensors.as_floats(self._owner, "weights", weights)
-            masked = tf.reshape(tf.equal(weights, 0.0), tf.shape(labels))
+            masked = tf.reshape(tf.equal(weights, 0.0), tf.shape(dense))
         with checks.as_value_errors(self._owner):
-            return self.vocabulary.ids(labels, masked, Checks(self._owner))
+            return self.vocabulary.ids(dense, masked, Checks(self._owner))
 
     def read_labels(
         self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks

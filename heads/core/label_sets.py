@@ -1,5 +1,6 @@
 """Turns sets of ids or words into multi-hot rows. All of this runs on the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,9 +9,10 @@ from estimator_heads import compat
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.vocabulary import Vocabulary
+from estimator_heads.type_aliases import Labels
 
 
-def as_sets(owner: str, labels: Any) -> tf.SparseTensor | tf.Tensor:
+def as_sets(owner: str, labels: Labels) -> tf.SparseTensor | tf.Tensor:
     """A sparse tensor with each row's members; or, if the labels are multi-hot already, those."""
     if isinstance(labels, list | tuple) and _is_ragged(labels):
         labels = tf.ragged.constant(labels)
@@ -18,14 +20,14 @@ def as_sets(owner: str, labels: Any) -> tf.SparseTensor | tf.Tensor:
         return labels.to_sparse()
     if isinstance(labels, tf.SparseTensor | tf.compat.v1.SparseTensorValue):
         return tf.SparseTensor.from_value(labels)
-    labels = tensors.as_tensor(owner, "labels", labels)
-    return tf.sparse.from_dense(labels) if labels.dtype == tf.string else labels
+    dense = tensors.as_tensor(owner, "labels", labels)
+    return tf.sparse.from_dense(dense) if dense.dtype == tf.string else dense
 
 
 def multi_hot(
     sets: tf.SparseTensor, vocabulary: Vocabulary, masked_rows: tf.Tensor | None, checks: Checks
 ) -> tf.Tensor:
-    """float32 `[batch, ..., classes]`. A masked row may hold anything."""
+    """Sets as float32 multi-hot rows `[batch, ..., classes]`. A masked row may hold anything."""
     if compat.in_xla():
         raise checks.error(
             "XLA and TPUs have no sparse tensors or strings, so labels must be multi-hot. "
@@ -36,13 +38,13 @@ def multi_hot(
         size = tf.size(masked_rows, tf.int64)
         message = "weights must have one entry for each set of labels, got"
         checks.confirm(tf.equal(size, tf.reduce_prod(lead)), message, size, "beside", lead)
-        with checks.first():
+        with checks.after_assertions():
             masked = tf.gather_nd(tf.reshape(masked_rows, lead), rows)
     if sets.dtype == tf.string:
         ids = vocabulary.ids(sets.values, masked, checks)
     else:
         ids = tensors.class_ids(tensors.zeroed(sets.values, masked), vocabulary.size, checks)
-    with checks.first():
+    with checks.after_assertions():
         cells = tf.concat([rows, ids[:, None]], 1)
         shape = tf.concat([lead, [vocabulary.size]], 0)
         hot = tf.minimum(tf.scatter_nd(cells, tf.ones_like(ids, tf.float32), shape), 1.0)
@@ -50,5 +52,5 @@ def multi_hot(
     return hot
 
 
-def _is_ragged(rows: Any) -> bool:
+def _is_ragged(rows: Sequence[Any]) -> bool:
     return len({len(row) for row in rows if isinstance(row, list | tuple)}) > 1

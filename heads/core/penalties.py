@@ -1,17 +1,16 @@
 """L1 and L2 penalties for `regularization_losses`."""
 
-import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.type_aliases import Variable
 
 
 def l1_l2_penalty(
-    variables: Sequence[Any] | None = None,
+    variables: Sequence[Variable] | None = None,
     *,
     l1: float = 0.0,
     l2: float = 0.0,
@@ -21,18 +20,18 @@ def l1_l2_penalty(
 
     Args:
         variables: Defaults to the trainable variables of the graph being built.
-        exclude: Regular expressions; a variable is skipped if one occurs in its name.
+        l1: The factor of the absolute values.
+        l2: The factor of the squares.
+        exclude: Regular expressions. A variable is skipped if one of them occurs in its name.
+
+    Returns:
+        A scalar to put in `regularization_losses`.
 
     Example:
         `regularization_losses=[l1_l2_penalty(l2=1e-4, exclude=["bias", "batch_norm"])]`
     """
     owner = "l1_l2_penalty"
-    l1, l2 = (
-        validation.number(
-            owner, name, value, "finite and not negative", lambda x: 0 <= x < math.inf
-        )
-        for name, value in (("l1", l1), ("l2", l2))
-    )
+    l1, l2 = validation.non_negative(owner, "l1", l1), validation.non_negative(owner, "l2", l2)
     patterns = validation.words(owner, "exclude", exclude)
     variables = tf.compat.v1.trainable_variables() if variables is None else list(variables)
     if not variables:

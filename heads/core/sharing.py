@@ -1,4 +1,11 @@
-"""What a head's loss and metrics have in common: one reading of the batch, and the penalty."""
+"""What a head's loss and metrics have in common: the checked batch, and the penalty.
+
+Both need the same checks and the same losses of rows. A spec builds them only once, like this:
+
+    with caching():
+        loss = head.loss(labels, logits, features)
+        head.update_metrics(metrics, features, logits, labels)
+"""
 
 import contextlib
 import contextvars
@@ -8,51 +15,67 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from estimator_heads.distribute import replicas
+from estimator_heads.heads.core.aliases import Penalties
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.layout import Packed, StepMean
 from estimator_heads.metrics.running import RunningMetric, running_metrics
+from estimator_heads.type_aliases import TensorLike
 
 _T = TypeVar("_T")
-_readings: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
-    "readings", default=None
+_cache: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+    "cache", default=None
 )
 
 
 @contextlib.contextmanager
-def one_reading_per_batch() -> Iterator[None]:
-    """Within this, `once` remembers, so that a spec's graph holds each computation once."""
-    token = _readings.set({} if _readings.get() is None else _readings.get())
+def caching() -> Iterator[None]:
+    """Makes `cached` remember its results until the outermost such block ends."""
+    token = _cache.set({} if _cache.get() is None else _cache.get())
     try:
         yield
     finally:
-        _readings.reset(token)
+        _cache.reset(token)
 
 
-def once(compute: Callable[..., _T], *arguments: Any) -> _T:
-    """`compute(*arguments)`, or its earlier result for the very same objects."""
-    readings = _readings.get()
-    if readings is None:
+def cached(compute: Callable[..., _T], *arguments: object) -> _T:
+    """`compute(*arguments)`, or within `caching` its earlier result for the very same objects."""
+    cache = _cache.get()
+    if cache is None:
         return compute(*arguments)
     key = (compute, tf.compat.v1.get_default_graph(), *map(id, arguments))
-    if key not in readings:
-        readings[key] = (compute(*arguments), arguments)  # Kept alive, so that ids stay theirs.
-    return readings[key][0]  # type: ignore[no-any-return]
+    if key not in cache:
+        # Holding on to the arguments stops Python from giving their ids to other objects.
+        cache[key] = (compute(*arguments), arguments)
+    return cache[key][0]  # type: ignore[no-any-return]
 
 
-def total_penalty(penalties: Sequence[Any] | None) -> tf.Tensor | None:
+# Their earlier names.
+one_reading_per_batch = caching
+once = cached
+
+
+def total_penalty(penalties: Penalties) -> tf.Tensor | None:
     """The sum of regularization losses, as this copy of the model adds it to its loss."""
-    return None if penalties is None else once(_total_penalty, penalties)
+    return None if penalties is None else cached(_total_penalty, penalties)
 
 
-def _total_penalty(penalties: Sequence[Any]) -> tf.Tensor:
+def plus_penalty(loss: tf.Tensor, penalties: Penalties) -> tf.Tensor:
+    """A loss with the regularization losses added, if there are any."""
+    penalty = total_penalty(penalties)
+    if penalty is None:
+        return loss
+    return (loss if loss.dtype == tf.float32 else tf.cast(loss, tf.float32)) + penalty
+
+
+def _total_penalty(penalties: Sequence[TensorLike]) -> tf.Tensor:
     terms = [tf.cast(term, tf.float32) for term in tf.nest.flatten(penalties)]
     scalars = [term if term.shape.rank == 0 else tf.reduce_sum(term) for term in terms]
     return replicas.current().regularization(tf.add_n(scalars or [tf.constant(0.0)]))
 
 
-def step_mean(key: str) -> dict[str, RunningMetric]:
+def step_mean(key: str, is_penalty: bool = False) -> dict[str, RunningMetric]:
     """A metric for the mean over steps of a loss."""
-    return running_metrics(Accumulator(StepMean(key)))
+    return running_metrics(Accumulator(StepMean(key, is_penalty)))
 
 
 def step_sums(loss: tf.Tensor) -> Packed | None:

@@ -1,9 +1,21 @@
-"""The base of every head that has one output: all that is not a head's own is written here."""
+"""The base of every head that has one output.
+
+A subclass states its loss. It gets the checks, weights, masking, reductions, metrics and specs:
+
+    class AbsoluteErrorHead(SingleHead):
+        def __init__(self, weight_column=None):
+            super().__init__(Task(Kind.REGRESSION, columns=1), weight_column)
+
+        def unreduced_loss(self, labels, logits):
+            return tf.abs(labels - logits)
+
+    AbsoluteErrorHead().loss(labels=[1.0, 3.0], logits=[[0.0], [0.0]])  # 2.0
+"""
 
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -11,35 +23,42 @@ from estimator_heads import compat, validation
 from estimator_heads.distribute import replicas
 from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import DEFAULT_KEY, default_output
-from estimator_heads.heads.core import arguments, checks, sharing, tensors, weights
-from estimator_heads.heads.core.base import (
-    Deferred,
-    Features,
-    Head,
+from estimator_heads.heads.core import (
+    arguments,
+    batches,
+    checks,
+    sample_weight,
+    sharing,
+    tables,
+    tensors,
+    weights,
+)
+from estimator_heads.heads.core.aliases import (
+    Logits,
+    LossFunction,
     Metrics,
     Penalties,
+    PredictionKey,
     Predictions,
+    WeightColumn,
+    Weights,
 )
+from estimator_heads.heads.core.base import Head
+from estimator_heads.heads.core.batches import Inputs
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.custom_loss import CustomLoss
+from estimator_heads.heads.core.host_metrics import SplitUpdate
 from estimator_heads.heads.core.tracing import Traces
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.base import Metric
-from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.batch import Batch, Task
 from estimator_heads.metrics.layout import MetricLayout, Packed, layout_of
 from estimator_heads.metrics.means import AverageLoss
 from estimator_heads.metrics.running import RunningMetric, running_metrics
-from estimator_heads.specs.modes import SUM_OVER_NONZERO_WEIGHTS, Reduction, read_reduction
+from estimator_heads.specs.modes import Reduction, read_reduction
+from estimator_heads.type_aliases import Features, Labels
 
-
-class _Inputs(NamedTuple):
-    """A batch as dense tensors, not yet checked."""
-
-    logits: tf.Tensor
-    labels: tf.Tensor
-    weights: tf.Tensor | None = None
-    sample_weights: tf.Tensor | None = None
-    steps: tf.Tensor | None = None
+_T = TypeVar("_T")
 
 
 class SingleHead(Head):
@@ -58,24 +77,16 @@ class SingleHead(Head):
         name: Ends the keys of metrics and summaries.
         extra_metrics: `Metric` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
-
-    Example:
-        ```
-        class AbsoluteErrorHead(SingleHead):
-            def __init__(self, **options):
-                super().__init__(Task(Kind.REGRESSION, columns=1), **options)
-
-            def unreduced_loss(self, labels, logits):
-                return tf.abs(labels - logits)
-        ```
     """
+
+    _reads_step_mask = True
 
     def __init__(
         self,
         task: Task,
-        weight_column: Any = None,
+        weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-        loss_fn: Any = None,
+        loss_fn: LossFunction | None = None,
         name: str | None = None,
         *,
         extra_metrics: Sequence[Metric] | None = None,
@@ -87,25 +98,29 @@ class SingleHead(Head):
         weights.check_column(self._owner, weight_column)
         self.weight_column, self._loss_reduction = weight_column, loss_reduction
         self._reduction = read_reduction(self._owner, loss_reduction)
-        self._custom_loss = None if loss_fn is None else CustomLoss(self._owner, loss_fn, task)
+        self._custom_loss = None
+        if loss_fn is not None:
+            self._custom_loss = CustomLoss(self._owner, loss_fn, task, self._logits_for_keras_loss)
         self._extra_metrics = arguments.metrics(self._owner, extra_metrics, task)
         self._forwarded = validation.words(self._owner, "forward_features", forward_features)
         self._traces = Traces()
 
-    # What a head may state.
+    # The methods that a subclass may override.
 
     @abc.abstractmethod
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """`[rows, task.loss_width]`."""
+        """The loss of each row before it is weighted, `[rows, task.loss_width]`."""
 
     def activation(self, logits: tf.Tensor) -> tf.Tensor:
         """Probabilities or predicted values: what metrics see as `batch.predictions`."""
         return logits
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        """The predictions that are numbers, by key."""
         return {"predictions": self.activation(logits)}
 
     def string_predictions(self, numeric: Predictions) -> Predictions:
+        """The predictions that are strings, made from the others. XLA leaves them out."""
         return {}
 
     def signatures(self, predictions: Predictions) -> dict[str, ExportOutput]:
@@ -128,7 +143,7 @@ class SingleHead(Head):
         """Factors of the weights that apply to the loss, and to no other metric."""
         return None
 
-    def dense_labels(self, labels: Any, weights: Sequence[Any]) -> tf.Tensor:
+    def dense_labels(self, labels: Labels, weights: Sequence[Weights]) -> tf.Tensor:
         """The user's labels as one dense tensor, which may still be strings."""
         return tensors.as_tensor(self._owner, "labels", labels)
 
@@ -143,7 +158,7 @@ class SingleHead(Head):
         checks.require(valid, labels, f"labels must be {expectation}", masked)
         return labels
 
-    # What every head gets.
+    # The interface of `Head`, built from the methods above.
 
     @property
     def name(self) -> str | None:
@@ -157,29 +172,39 @@ class SingleHead(Head):
     def loss_reduction(self) -> str:
         return self._loss_reduction
 
+    @functools.cached_property
+    def required_features(self) -> Sequence[str]:
+        """The weight column, the forwarded features, and those that the metrics require."""
+        return tuple(dict.fromkeys([*self._head_only_features, *self._metric_features]))
+
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> Any:
+        return tables.in_order(self._owner, "labels", labels, self._label_column_names)
+
     def loss(
         self,
-        labels: Any,
-        logits: Any,
+        labels: Labels,
+        logits: Logits,
         features: Features = None,
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> tf.Tensor:
-        loss = sharing.once(self._reduced_loss, features, logits, labels)
-        penalty = sharing.total_penalty(regularization_losses)
-        return loss if penalty is None else loss + penalty
+        sample_weight.record_use(features)
+        loss = sharing.cached(self._reduced_loss, features, logits, labels)
+        return sharing.plus_penalty(loss, regularization_losses)
 
-    def predictions(self, logits: Any, keys: Sequence[str] | None = None) -> Predictions:
-        with checks.as_value_errors(self._owner):
-            logits = tensors.read_logits(logits, self.logits_dimension, Checks(self._owner))
+    def predictions(
+        self, logits: Logits, keys: Sequence[PredictionKey] | None = None
+    ) -> Predictions:
+        owner = self._owner
+        logits = tables.in_order(owner, "logits", logits, self._logit_column_names)
+        with checks.as_value_errors(owner):
+            logits = tensors.read_logits(logits, self.logits_dimension, Checks(owner))
         predictions = self.numeric_predictions(logits)
         if not compat.in_xla() and not (keys and predictions.keys() >= set(keys)):
             predictions |= self.string_predictions(predictions)
-        if not predictions.keys() >= set(keys or ()):
-            raise ValueError(f"{self._owner}: keys must be among {list(predictions)}, got {keys}.")
-        return {key: predictions[key] for key in keys or predictions}
+        return checks.chosen(owner, predictions, keys)
 
-    def served_predictions(self, features: Features, logits: Any) -> Predictions:
+    def served_predictions(self, features: Features, logits: Logits) -> Predictions:
         predictions = self.predictions(logits)
         for key in self._forwarded:
             if key in predictions:
@@ -190,40 +215,44 @@ class SingleHead(Head):
 
     def export_outputs(self, predictions: Predictions) -> dict[str, ExportOutput]:
         predict, others = PredictOutput(predictions), self.signatures(predictions)
-        # Classify and regress have no room for forwarded features.
+        # The classify and regress signatures have no room for forwarded features.
         preferred = None if self._forwarded else next(iter(others.values()), None)
         return {DEFAULT_KEY: default_output(preferred, predict), **others, "predict": predict}
 
     def metrics(self, regularization_losses: Penalties = None) -> Metrics:
         metrics: Metrics = running_metrics(Accumulator(self._layout), suffix=self._key(""))
         if regularization_losses is not None:
-            metrics |= sharing.step_mean(self._key("regularization_loss"))
+            metrics |= sharing.step_mean(self._key("regularization_loss"), is_penalty=True)
         return metrics
 
     def update_metrics(
         self,
         eval_metrics: Metrics,
         features: Features,
-        logits: Any,
-        labels: Any,
+        logits: Logits,
+        labels: Labels,
         regularization_losses: Penalties = None,
     ) -> Metrics:
         sums, add = self._sums(features, logits, labels, regularization_losses)
         add(eval_metrics, sums)
         return eval_metrics
 
-    def _deferred_update(
-        self, features: Features, logits: Any, labels: Any, penalties: Penalties
-    ) -> Deferred:
+    def _split_update(
+        self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
+    ) -> SplitUpdate:
+        # A subclass with its own `update_metrics` may read more than the sums.
         if type(self).update_metrics is not SingleHead.update_metrics:
-            return super()._deferred_update(features, logits, labels, penalties)
+            return super()._split_update(features, logits, labels, penalties)
         return self._sums(features, logits, labels, penalties)
 
-    def _sums(self, features: Features, logits: Any, labels: Any, penalties: Penalties) -> Deferred:
-        sums = [replicas.current().gather(self._run(self._pack, features, logits, labels))]
+    def _sums(
+        self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
+    ) -> SplitUpdate:
+        packed = self._run(self._pack, features, logits, labels, self._metric_features)
+        sums = [replicas.current().gather(packed)]
         if (penalty := sharing.total_penalty(penalties)) is not None:
             sums.append(sharing.step_sums(penalty))
-        return Deferred(sums, self._add)
+        return SplitUpdate(sums, self._add)
 
     def _add(self, metrics: Metrics, sums: Sequence[Packed | None]) -> None:
         own = next(filter(None, (metrics.get(self._key(key)) for key in self._layout.keys)), None)
@@ -237,6 +266,10 @@ class SingleHead(Head):
             metrics[key].accumulator.add(sums[1])
 
     @functools.cached_property
+    def _metric_features(self) -> tuple[str, ...]:
+        return arguments.features_of([*self.own_metrics(), *self._extra_metrics])
+
+    @functools.cached_property
     def _layout(self) -> MetricLayout:
         metrics = [AverageLoss(), *self.own_metrics(), *self._extra_metrics]
         try:
@@ -244,84 +277,82 @@ class SingleHead(Head):
         except ValueError as error:
             raise ValueError(f"{self._owner}: {error}.") from error
 
-    def _reduced_loss(self, features: Features, logits: Any, labels: Any) -> tf.Tensor:
+    def _reduced_loss(self, features: Features, logits: Logits, labels: Labels) -> tf.Tensor:
         return self._run(self._loss, features, logits, labels)
 
     def _run(
-        self, compute: Callable[..., Any], features: Features, logits: Any, labels: Any
-    ) -> Any:
+        self,
+        compute: Callable[[Inputs, Features], _T],
+        features: Features,
+        logits: Logits,
+        labels: Labels,
+        feature_names: Sequence[str] = (),
+    ) -> _T:
+        """Calls `compute` with the batch as tensors, and with at least the named features."""
         with checks.as_value_errors(self._owner):
-            inputs = sharing.once(self._inputs, features, logits, labels)
+            inputs = sharing.cached(self._inputs, features, logits, labels)
             if self._runs_user_code:
                 return compute(inputs, features)
-            return self._traces.call(compute, inputs)
+            named = batches.metric_features(self._owner, feature_names, features)
+            return self._traces.call(compute, inputs, named)
 
     @property
     def _runs_user_code(self) -> bool:
-        """A trace would freeze the Python state that a user's function reads."""
+        """If so the head is not traced, which would freeze any Python state that the code reads."""
         return self._custom_loss is not None
 
-    def _inputs(self, features: Features, logits: Any, labels: Any) -> _Inputs:
-        logits = tensors.as_tensor(self._owner, "logits", logits)
+    def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
+        owner, names = self._owner, self._weight_column_names
+        logits = tables.in_order(owner, "logits", logits, self._logit_column_names)
+        logits = tensors.as_tensor(owner, "logits", logits)
+        labels = tables.in_order(owner, "labels", labels, self._label_column_names)
         given = (
-            weights.column_weights(self._owner, self.weight_column, features),
-            weights.optional_feature(self._owner, weights.SAMPLE_WEIGHT, features),
-            weights.optional_feature(self._owner, weights.STEP_MASK, features),
+            weights.column_weights(owner, self.weight_column, features, names),
+            weights.optional_feature(owner, weights.SAMPLE_WEIGHT, features, names),
+            weights.optional_feature(owner, weights.STEP_MASK, features),
         )
-        return _Inputs(logits, self.dense_labels(labels, given), *given)
+        return Inputs(logits, self.dense_labels(labels, given), *given)
 
-    def _pack(self, inputs: _Inputs, features: Features = None) -> Packed:
-        return self._layout.pack(sharing.once(self._batch, inputs, features))
+    def _batch(self, inputs: Inputs, features: Features) -> Batch:
+        # Only a `loss_fn` reads features here. Without one, the loss and metrics share a batch.
+        for_loss_fn = None if self._custom_loss is None else features
+        return sharing.cached(batches.checked_batch, self, inputs, for_loss_fn)
 
-    def _loss(self, inputs: _Inputs, features: Features = None) -> tf.Tensor:
-        return replicas.current().reduce(*self._loss_terms(inputs, features))
+    def _pack(self, inputs: Inputs, features: Features) -> Packed:
+        batch = self._batch(inputs, features)
+        if self._metric_features:
+            named = batches.metric_features(self._owner, self._metric_features, features)
+            batch = batches.with_features(self._owner, batch, inputs.logits, named)
+        return self._layout.pack(batch)
 
-    def _loss_terms(self, inputs: _Inputs, features: Features) -> tuple[Any, Any]:
-        """The loss as a numerator and a denominator, so that copies of a model can add theirs."""
-        batch = sharing.once(self._batch, inputs, features)
-        # The tasks of a multi-task head are each reduced alone, then added.
-        axis = 0 if self.task.kind is Kind.MULTI_TASK else None
-        if self._reduction == Reduction.SUM:
-            return batch.loss, None
-        if self._reduction == Reduction.SUM_OVER_BATCH_SIZE:
-            if inputs.steps is None:
-                count = tf.cast(tensors.row_count(batch.logits), tf.float32)
-            else:
-                count = tf.reduce_sum(inputs.steps)
-            width = 1 if axis == 0 else self.task.loss_width
-            return batch.loss, count if width == 1 else count * width
-        counted = batch.loss_weights
-        if self._reduction == SUM_OVER_NONZERO_WEIGHTS:
-            counted = tf.sign(counted)
-        # A check that failed must spoil the loss even where the weights add up to 0.
-        total = tf.reduce_sum(counted, axis) + tf.stop_gradient(batch.loss - batch.loss)
-        return tf.reduce_sum(batch.weighted_losses, axis), total
+    def _loss(self, inputs: Inputs, features: Features) -> tf.Tensor:
+        terms = batches.loss_terms(self._batch(inputs, features), self._reduction, inputs.step_mask)
+        return replicas.current().reduce(*terms)
 
-    def _batch(self, inputs: _Inputs, features: Features) -> Batch:
-        checks, width = Checks(self._owner), self.task.loss_width
-        given = tensors.read_logits(inputs.logits, self.logits_dimension, checks)
-        row_weights = weights.combined(inputs[2:], given, width, checks)
-        masked = None if row_weights is None else tf.equal(row_weights, 0.0)
-        labels = self.read_labels(inputs.labels, given, masked, checks)
-        # Zeroing the inputs too keeps a NaN under the mask out of the gradient.
-        logits = tensors.zeroed(tensors.as_rows(given, self.logits_dimension), masked)
-        with checks.first():
-            targets = self.training_labels(labels)
-            if self._custom_loss is None:
-                losses = self.unreduced_loss(targets, logits)
-            else:
-                losses = self._custom_loss(targets, logits, given, features, checks)
-            factors = self.class_weights(labels)
-        if not losses.shape.is_compatible_with([None, width]):
-            raise checks.error(f"unreduced_loss must give [rows, {width}], got {losses.shape}")
-        if row_weights is None:
-            row_weights, weighted = tf.ones_like(losses), losses
-        else:
-            weighted = tf.math.multiply_no_nan(losses, row_weights)
-        loss_weights = row_weights
-        if factors is not None:
-            loss_weights, weighted = row_weights * factors, weighted * factors
-        weighted = checks.spoil(weighted)
-        return Batch(
-            self.task, labels, logits, row_weights, weighted, loss_weights, self.activation
-        )
+    def _logits_for_keras_loss(self, logits: tf.Tensor) -> tf.Tensor:
+        """What a Keras loss object is given as logits. A `loss_fn` function gets the raw ones."""
+        return logits
+
+    @property
+    def _is_known_to_add_penalties(self) -> bool:
+        return type(self).loss is SingleHead.loss
+
+    @property
+    def _head_only_features(self) -> tuple[str, ...]:
+        return (*super()._head_only_features, *self._forwarded)
+
+    @functools.cached_property
+    def _label_column_names(self) -> tuple[str, ...] | None:
+        return self._names_for(self.task.columns)
+
+    @functools.cached_property
+    def _logit_column_names(self) -> tuple[str, ...] | None:
+        return self._names_for(self.logits_dimension)
+
+    @functools.cached_property
+    def _weight_column_names(self) -> tuple[str, ...] | None:
+        return self._names_for(self.task.loss_width)
+
+    def _names_for(self, width: int) -> tuple[str, ...] | None:
+        """The names of the classes or tasks, if a tensor this wide has a column for each."""
+        return self.task.names if len(self.task.names or ()) == width else None

@@ -1,17 +1,18 @@
 """Turns what users pass into tensors, and lines those up with the rows of the logits."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads.heads.core.aliases import Logits
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.type_aliases import Labels
 
 _HIGHEST_RANK = 16
 
 
-def as_tensor(owner: str, argument: str, value: Any) -> tf.Tensor:
+def as_tensor(owner: str, argument: str, value: Labels) -> tf.Tensor:
     """A dense tensor from a tensor, a variable, an array or nested lists."""
     if isinstance(value, tf.Tensor):
         return value
@@ -28,8 +29,8 @@ def as_tensor(owner: str, argument: str, value: Any) -> tf.Tensor:
         raise ValueError(problem) from error
 
 
-def as_floats(owner: str, argument: str, value: Any) -> tf.Tensor:
-    """float32, in which half-precision logits neither overflow nor lose their small terms."""
+def as_floats(owner: str, argument: str, value: Labels) -> tf.Tensor:
+    """Converts to float32, where half-precision logits neither overflow nor lose small terms."""
     tensor = as_tensor(owner, argument, value)
     if tensor.dtype == tf.float32:
         return tensor
@@ -38,8 +39,8 @@ def as_floats(owner: str, argument: str, value: Any) -> tf.Tensor:
     return tf.cast(tensor, tf.float32)
 
 
-def read_logits(logits: Any, dimension: int, checks: Checks) -> tf.Tensor:
-    """float32 `[batch, ..., dimension]`."""
+def read_logits(logits: Logits, dimension: int, checks: Checks) -> tf.Tensor:
+    """The logits as float32 `[batch, ..., dimension]`. Any other shape is an error."""
     logits = as_floats(checks.owner, "logits", logits)
     shape, expected = logits.shape, f"logits must have shape [batch, ..., {dimension}], got"
     if shape.rank is not None and (shape.rank < 2 or shape[-1] not in (None, dimension)):
@@ -49,7 +50,7 @@ def read_logits(logits: Any, dimension: int, checks: Checks) -> tf.Tensor:
     actual = tf.shape(logits)
     last = tf.concat([[-1], actual], 0)[-1]
     checks.confirm((tf.size(actual) >= 2) & tf.equal(last, dimension), expected, actual)
-    with checks.first():
+    with checks.after_assertions():
         logits = tf.reshape(logits, tf.concat([actual[:-1], [dimension]], 0))
     return logits if shape.rank is None else tf.ensure_shape(logits, [*shape[:-1], dimension])
 
@@ -61,7 +62,7 @@ def as_rows(tensor: tf.Tensor, width: int) -> tf.Tensor:
 
 
 def row_count(matrix: tf.Tensor) -> tf.Tensor:
-    """In one op where it can be; indexing a shape takes five."""
+    """The number of rows. A single column takes one op to count, and indexing a shape five."""
     return tf.size(matrix) if matrix.shape[1] == 1 else tf.shape(matrix)[0]
 
 
@@ -97,7 +98,7 @@ def aligned(
         matches = tf.equal([_padded(option) for option in candidates], _padded(actual))
         fits = tf.reduce_any(tf.reduce_all(matches, 1))
     checks.confirm(fits, expected, actual, "beside logits", whole)
-    with checks.first():
+    with checks.after_assertions():
         if width is not None:
             return tf.reshape(tensor, [-1, width])
         rows = tf.reduce_prod(whole[:-1])
@@ -112,7 +113,7 @@ def _static_width(shape: tf.TensorShape, lead: tf.TensorShape) -> int | None:
 
 
 def _padded(shape: tf.Tensor) -> tf.Tensor:
-    """Lets shapes of different ranks be compared."""
+    """Pads a shape to a fixed length, so that shapes of different ranks can be compared."""
     return tf.concat([shape, [-1] * _HIGHEST_RANK], 0)[:_HIGHEST_RANK]
 
 
@@ -120,7 +121,7 @@ def zeroed(values: tf.Tensor, masked: tf.Tensor | None) -> tf.Tensor:
     """Zeros where `masked`, even over NaN, which a plain product would keep."""
     if masked is None:
         return values
-    if values.dtype == tf.float32:  # Several times as fast as a select that broadcasts.
+    if values.dtype == tf.float32:  # This is several times as fast as a broadcasting `where`.
         return tf.math.multiply_no_nan(values, tf.cast(~masked, tf.float32))
     return tf.where(masked, tf.zeros([], values.dtype), values)
 

@@ -24,7 +24,7 @@ def top_k(logits: tf.Tensor, k: int, classes: int) -> tuple[tf.Tensor, tf.Tensor
     if padding := count * width - classes:
         rows = tf.pad(rows, [[0, 0], [0, padding]], constant_values=-math.inf)
     blocks = tf.reshape(rows, [-1, count, width])
-    # In their first order, so that ties still go to the lower id.
+    # Sorting puts the blocks back in their original order, so that ties go to the lower id.
     chosen = tf.sort(tf.math.top_k(tf.reduce_max(blocks, 2), k).indices)
     candidates = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * width])
     best, places = tf.math.top_k(candidates, k)

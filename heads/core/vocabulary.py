@@ -7,13 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_heads import compat, validation
+from estimator_heads.heads.core.aliases import Words
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.type_aliases import TensorLike
 
 
 class Vocabulary:
     """The names of `size` classes; without `words`, their ids as text."""
 
-    def __init__(self, owner: str, words: Any, size: int) -> None:
+    def __init__(self, owner: str, words: Words | None, size: int) -> None:
         self.size = size
         self.words = validation.words(owner, "label_vocabulary", words, size) or None
 
@@ -39,16 +41,16 @@ class Vocabulary:
                 "XLA and TPUs have no strings, so labels must be ids. "
                 "Call head.encode_labels(labels) in the input pipeline"
             )
-        # A search of constants: unlike a lookup table, it has no state to initialize or export.
+        # A binary search of constants has no state to initialize or export, as a table would.
         hashes, order = self._index
         places = tf.searchsorted(hashes[:-1], tf.reshape(_hashed(labels), [-1]))
         ids = tf.ensure_shape(tf.reshape(tf.gather(order, places), tf.shape(labels)), labels.shape)
         known = tf.equal(self.names(ids), labels)
         checks.require(known, labels, "labels must be in the label_vocabulary", masked)
-        with checks.first():
+        with checks.after_assertions():
             return tf.where(known, ids, tf.zeros_like(ids))
 
-    def id_of(self, owner: str, argument: str, entry: Any) -> int:
+    def id_of(self, owner: str, argument: str, entry: int | str | bytes) -> int:
         """The id of a class that one of a head's arguments names, by id or by word."""
         if not isinstance(entry, str | bytes):
             return validation.count(owner, argument, entry, 0, self.size - 1)
@@ -67,10 +69,11 @@ class Vocabulary:
 
 
 def for_each_row(vector: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Repeats a vector for each row of the batch of `like`."""
     tiled = tf.tile(vector[None], [tf.shape(like)[0], 1])
     tiled.set_shape(like.shape[:1].with_rank(1) + vector.shape)
     return tiled
 
 
-def _hashed(strings: Any) -> tf.Tensor:
+def _hashed(strings: TensorLike) -> tf.Tensor:
     return tf.strings.to_hash_bucket_fast(strings, 2**63 - 1)

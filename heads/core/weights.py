@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.core import tensors
+from estimator_heads.heads.core import tables, tensors
+from estimator_heads.heads.core.aliases import WeightColumn
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.type_aliases import Features
 
 SAMPLE_WEIGHT = "estimator_heads/sample_weight"
 """A feature that weights the rows of any head, on top of its weight column."""
@@ -17,7 +18,7 @@ STEP_MASK = "estimator_heads/step_mask"
 """A feature whose false rows neither weigh anything nor count towards the batch size."""
 
 
-def check_column(owner: str, column: Any) -> None:
+def check_column(owner: str, column: WeightColumn | None) -> None:
     is_numeric_column = all(hasattr(column, name) for name in ("key", "normalizer_fn"))
     if not (column is None or isinstance(column, str) or is_numeric_column):
         raise TypeError(
@@ -25,28 +26,44 @@ def check_column(owner: str, column: Any) -> None:
         )
 
 
-def feature(owner: str, argument: str, key: str, features: Any) -> tf.Tensor:
-    """The feature that one of a head's arguments names."""
+def column_key(column: WeightColumn | None) -> str | None:
+    """The name of the feature that a weight column reads."""
+    return getattr(column, "key", column)  # type: ignore[arg-type]
+
+
+def feature(
+    owner: str, argument: str, key: str, features: Features, names: Sequence[str] | None = None
+) -> tf.Tensor:
+    """The feature that one of a head's arguments names, with its columns in the order `names`."""
     if not isinstance(features, Mapping) or key not in features:
         got = list(features) if isinstance(features, Mapping) else type(features).__name__
         raise ValueError(f"{owner}: features must hold the {argument} {key!r}, got {got}.")
-    return tensors.as_tensor(owner, f"the {argument} {key!r}", features[key])
+    argument = f"the {argument} {key!r}"
+    value = tables.in_order(owner, argument, features[key], names)
+    return tensors.as_tensor(owner, argument, value)
 
 
-def column_weights(owner: str, column: Any, features: Any) -> tf.Tensor | None:
+def column_weights(
+    owner: str, column: WeightColumn | None, features: Features, names: Sequence[str] | None = None
+) -> tf.Tensor | None:
     """The weight column's values as float32, or `None` without such a column."""
     if column is None:
         return None
     key = column if isinstance(column, str) else column.key
-    weights = feature(owner, "weight_column", key, features)
+    weights = feature(owner, "weight_column", key, features, names)
     if not isinstance(column, str) and column.normalizer_fn is not None:
         weights = column.normalizer_fn(weights)
     return tensors.as_floats(owner, f"the weights {key!r}", weights)
 
 
-def optional_feature(owner: str, key: str, features: Any) -> tf.Tensor | None:
+def optional_feature(
+    owner: str, key: str, features: Features, names: Sequence[str] | None = None
+) -> tf.Tensor | None:
+    """One of the library's own features as float32, or `None` if the batch lacks it."""
     value = features.get(key) if isinstance(features, Mapping) else None
-    return None if value is None else tensors.as_floats(owner, key, value)
+    if value is None:
+        return None
+    return tensors.as_floats(owner, key, tables.in_order(owner, key, value, names))
 
 
 def combined(
@@ -57,7 +74,7 @@ def combined(
     if not given:
         return None
     rows = [tensors.aligned("weights", factor, logits, [1, width], checks) for factor in given]
-    # From the step mask back: a padded step may hold any weight.
+    # The step mask is the last factor. It goes first, so that a padded step may hold even NaN.
     product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
     valid = (product >= 0) & (product < math.inf)
     checks.require(valid, product, "weights must be finite and not negative")

@@ -5,6 +5,7 @@ import tensorflow as tf
 import estimator_heads as eh
 from tests import graphs
 from tests.graphs import assert_close, v1
+from tests.heads.own_heads import BASES, absolute_error_head
 
 
 def pair():
@@ -43,30 +44,6 @@ def test_mistakes_are_named(call, message):
         call()
 
 
-def in_the_old_style(base):
-    class AbsoluteError(base):
-        name = property(lambda self: "own")
-        logits_dimension = property(lambda self: 1)
-        loss_reduction = property(lambda self: "sum_over_batch_size")
-
-        def loss(self, labels, logits, features=None, mode=None, regularization_losses=None):
-            return tf.reduce_mean(tf.abs(labels - logits))
-
-        def predictions(self, logits, keys=None):
-            return {"value": logits}
-
-        def metrics(self, regularization_losses=None):
-            return {"error/own": tf.keras.metrics.Mean()}
-
-        def update_metrics(
-            self, eval_metrics, features, logits, labels, regularization_losses=None
-        ):
-            eval_metrics["error/own"].update_state(tf.abs(labels - logits))
-            return eval_metrics
-
-    return AbsoluteError()
-
-
 def model_with(own, method="create_estimator_spec"):
     def model_fn(features, labels, mode, params):
         head = eh.MultiHead([own, eh.RegressionHead(name="ours")])
@@ -78,13 +55,12 @@ def model_with(own, method="create_estimator_spec"):
 
 
 X = np.array([[1], [2], [3]], np.float32)
-BASES = ["ours", pytest.param("theirs", marks=pytest.mark.estimator)]
 
 
 @pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("towers", [1, 2])
 def test_a_head_in_the_style_of_tf_estimator(base, towers, tmp_path):
-    own = in_the_old_style((eh if base == "ours" else tf.estimator).Head)
+    own = absolute_error_head(base)
     data = graphs.batches({"x": X}, {"own": 2 * X, "ours": 2 * X})
     model_fn = eh.replicate_model_fn(model_with(own), devices=graphs.cpus(towers))
     model = graphs.estimator(model_fn, tmp_path).train(data, steps=1)
@@ -100,7 +76,7 @@ def test_such_a_head_builds_for_a_tpu():
         rows = np.ones((params["batch_size"], 1), np.float32)
         return graphs.batches({"x": rows}, {"own": rows, "ours": rows})()
 
-    own = in_the_old_style(tf.estimator.Head)
+    own = absolute_error_head("theirs")
     report = eh.check_tpu(model_with(own, "create_tpu_estimator_spec"), input_fn)
     assert report.ok, str(report)
 

@@ -1,0 +1,108 @@
+"""Turns what a `SingleHead` is given into a checked `Batch`, and that into the terms of a loss."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.heads.core import tensors, weights
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.metrics.batch import Batch, Kind
+from estimator_heads.specs.modes import SUM_OVER_NONZERO_WEIGHTS, Reduction
+from estimator_heads.type_aliases import Features
+
+if TYPE_CHECKING:
+    from estimator_heads.heads.core.single import SingleHead
+
+
+class Inputs(NamedTuple):
+    """A batch as dense tensors, not yet checked."""
+
+    logits: tf.Tensor
+    labels: tf.Tensor
+    weights: tf.Tensor | None = None
+    sample_weights: tf.Tensor | None = None
+    step_mask: tf.Tensor | None = None
+
+
+def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Batch:
+    """Checks and masks the inputs, and computes the loss of each row."""
+    checks, width = Checks(head._owner), head.task.loss_width
+    given = tensors.read_logits(inputs.logits, head.logits_dimension, checks)
+    factors = (inputs.weights, inputs.sample_weights, inputs.step_mask)
+    row_weights = weights.combined(factors, given, width, checks)
+    masked = None if row_weights is None else tf.equal(row_weights, 0.0)
+    labels = head.read_labels(inputs.labels, given, masked, checks)
+    # Masking the losses alone would still let a NaN logit into the gradient.
+    logits = tensors.zeroed(tensors.as_rows(given, head.logits_dimension), masked)
+    with checks.after_assertions():
+        targets = head.training_labels(labels)
+        if head._custom_loss is None:
+            losses = head.unreduced_loss(targets, logits)
+        else:
+            losses = head._custom_loss(targets, logits, given, features, checks)
+        class_weights = head.class_weights(labels)
+    if not losses.shape.is_compatible_with([None, width]):
+        raise checks.error(f"unreduced_loss must give [rows, {width}], got {losses.shape}")
+    if row_weights is None:
+        row_weights, weighted = tf.ones_like(losses), losses
+    else:
+        weighted = tf.math.multiply_no_nan(losses, row_weights)
+    loss_weights = row_weights
+    if class_weights is not None:
+        loss_weights, weighted = row_weights * class_weights, weighted * class_weights
+    weighted = checks.nan_if_invalid(weighted)
+    return Batch(head.task, labels, logits, row_weights, weighted, loss_weights, head.activation)
+
+
+def loss_terms(
+    batch: Batch, reduction: str, step_mask: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The loss as a numerator and a denominator, so that copies of a model can add theirs."""
+    # The tasks of a multi-task head are each reduced alone, then added.
+    axis = 0 if batch.task.kind is Kind.MULTI_TASK else None
+    if reduction == Reduction.SUM:
+        return batch.loss, None
+    if reduction == Reduction.SUM_OVER_BATCH_SIZE:
+        if step_mask is None:
+            count = tf.cast(tensors.row_count(batch.logits), tf.float32)
+        else:
+            count = tf.reduce_sum(step_mask)
+        width = 1 if axis == 0 else batch.task.loss_width
+        return batch.loss, count if width == 1 else count * width
+    counted = batch.loss_weights
+    if reduction == SUM_OVER_NONZERO_WEIGHTS:
+        counted = tf.sign(counted)
+    # Dividing by a total of 0 gives 0, which would hide the NaN of a failed check. The second
+    # term is 0 unless the loss is NaN.
+    total = tf.reduce_sum(counted, axis) + tf.stop_gradient(batch.loss - batch.loss)
+    return tf.reduce_sum(batch.weighted_losses, axis), total
+
+
+def metric_features(owner: str, names: Sequence[str], features: Features) -> dict[str, tf.Tensor]:
+    """The features that a head's metrics require, as dense tensors."""
+    return {name: weights.feature(owner, "required feature", name, features) for name in names}
+
+
+def with_features(
+    owner: str, batch: Batch, logits: tf.Tensor, features: dict[str, tf.Tensor]
+) -> Batch:
+    """The batch, with a column `[rows, 1]` for each feature. `logits` still has all its axes."""
+    checks, columns = Checks(owner), {}
+    masked = tf.reduce_all(tf.equal(batch.weights, 0.0), 1, keepdims=True)
+    for name, values in features.items():
+        argument = f"the required feature {name!r}"
+        if values.dtype == tf.string and compat.in_xla():
+            raise checks.error(f"XLA and TPUs have no strings, so {argument} must be numbers")
+        if values.dtype.is_floating or values.dtype.is_integer:
+            values = tf.cast(values, tf.float32 if values.dtype.is_floating else tf.int64)
+        if values.shape.rank == 1 and (logits.shape.rank or 0) > 2:
+            # One value for a whole sequence, such as a user's id, belongs to each of its steps.
+            values = tf.repeat(values, tf.reduce_prod(tf.shape(logits)[1:-1]))
+            column = tensors.aligned(argument, values, batch.logits, [1], checks)
+        else:
+            column = tensors.aligned(argument, values, logits, [1], checks)
+        columns[name] = tensors.zeroed(column, masked)
+    return dataclasses.replace(batch, features=columns)
