@@ -1,21 +1,31 @@
-"""A Keras model made of a body and a head."""
+"""A Keras model made of a body, which computes logits, and a head, which does the rest.
 
+model = HeadModel(tf.keras.layers.Dense(1), BinaryClassHead())
+model.compile(optimizer="adam")
+model.fit(x, y)
+model.evaluate(x, y, return_dict=True)["auc"]
+model.predict(x)["probabilities"]
+"""
+
+import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
-from estimator_heads.heads.core.base import Head, Predictions
-from estimator_heads.heads.core.foreign import adopted
+from estimator_heads.heads.core.aliases import Predictions, Weights
+from estimator_heads.heads.core.foreign import HeadLike, as_head
 from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
+from estimator_heads.training.inputs import Batch
 from estimator_heads.training.step import Step
 from estimator_heads.training.tally import scalars
+from estimator_heads.type_aliases import Features, Labels, Optimizers
 
-_CHEAP_SUMS = 300_000  # The AUC histograms of four binary heads.
+_CHEAP_SUMS = 300_000  # This many totals hold the AUC histograms of four binary heads.
 _LOSS_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
@@ -31,36 +41,61 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         head: Any head.
         metrics_every_step: Whether each step computes the metrics for the progress bar, or only
             the losses. Defaults to true, except under XLA or beyond four binary tasks.
-        **options: Those of `keras.Model`. `dtype` defaults to the body's policy.
+        name: The model's name.
+        dtype: A dtype or a mixed-precision policy. Defaults to the body's policy.
+        trainable: Whether training may change the variables.
+        activity_regularizer: A regularizer of the logits. Only Keras 3 takes it.
+        input_shape: Keras 3 takes this for any layer, and advises an `Input` instead.
+        input_dim: Likewise.
+        dynamic: Whether the model can only run eagerly. Only Keras 2 takes it.
 
     Example:
-        ```
-        model = HeadModel(tf.keras.layers.Dense(1), BinaryClassHead())
-        model.compile(optimizer="adam")
-        model.fit(x, y)
-        model.predict(x)["probabilities"]
-        ```
+        `HeadModel(tf.keras.layers.Dense(10), MultiClassHead(10), name="digits")`
     """
 
     def __init__(
-        self, body: Any, head: Head, *, metrics_every_step: bool | None = None, **options: Any
+        self,
+        body: tf.keras.layers.Layer,
+        head: HeadLike,
+        *,
+        metrics_every_step: bool | None = None,
+        name: str | None = None,
+        dtype: "str | tf.DType | tf.keras.mixed_precision.Policy | None" = None,
+        trainable: bool = True,
+        activity_regularizer: tf.keras.regularizers.Regularizer | None = None,
+        input_shape: Sequence[int | None] | None = None,
+        input_dim: int | None = None,
+        dynamic: bool | None = None,
     ) -> None:
         if not isinstance(body, tf.keras.layers.Layer):
             raise TypeError(f"HeadModel: body must be a tf.keras layer or model, got {body!r}.")
-        # Autocast would round features to half precision before the body could normalize them.
-        super().__init__(**{"dtype": body.dtype_policy, **options}, autocast=False)
-        self.body, self.head = body, adopted("HeadModel", head)
+        # Each version of Keras refuses some of these, even as `None`.
+        optional = {
+            "activity_regularizer": activity_regularizer,
+            "input_shape": input_shape,
+            "input_dim": input_dim,
+            "dynamic": dynamic,
+        }
+        super().__init__(
+            name=name,
+            dtype=body.dtype_policy if dtype is None else dtype,
+            trainable=trainable,
+            # Autocast would round features to half precision before the body could normalize them.
+            autocast=False,
+            **{key: value for key, value in optional.items() if value is not None},
+        )
+        self.body, self.head = body, as_head("HeadModel", head)
         self.metrics_every_step = metrics_every_step
         self.step = Step(self)
         # Every replica returns the results of all, and Keras 2 would add those up.
         self.distribute_reduction_method = "first"
         self.built = body.built
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: tf.TensorShape | Mapping[str, tf.TensorShape]) -> None:
         """The body builds itself when it is first called."""
         self.built = True
 
-    def call(self, features: Any, training: bool | None = None) -> Any:
+    def call(self, features: Features, training: bool | None = None) -> Any:
         chosen = inputs.for_body(self.body, self.head, features, self.dtype)
         return self.body(chosen, training=training)
 
@@ -72,7 +107,9 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
                 batch = strategy.experimental_local_results(first_batch())[0]
                 self(tf.keras.utils.unpack_x_y_sample_weight(batch)[0], training=False)
 
-    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, **options: Any) -> None:
+    def compile(
+        self, optimizer: "Optimizers | str" = "rmsprop", loss: None = None, **options: Any
+    ) -> None:
         """Keras's `compile`, without a loss or metrics. XLA is used only if it is asked for."""
         options["loss"] = loss
         if given := [name for name in _LOSS_ARGUMENTS if options.pop(name, None)]:
@@ -85,31 +122,48 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
             warnings.warn("HeadModel: jit_compile is off with several replicas.", stacklevel=2)
             jit = False
         if not keras_compat.KERAS_3:
-            options["weighted_metrics"] = []  # Or it warns that `sample_weight` goes unused.
+            # Without this, Keras 2 warns that `sample_weight` goes unused.
+            options["weighted_metrics"] = []
         with self.distribute_strategy.scope():
             super().compile(optimizer=optimizer, jit_compile=jit, **options)
         self.step.start_over(bool(self.jit_compile))
 
     def fit(self, *args: Any, **options: Any) -> Any:
+        """Keras's `fit`. The history holds the head's losses and its scalar metrics."""
         strategy = self.distribute_strategy
         if keras_compat.KERAS_3 and workers.are_several(strategy):
             raise NotImplementedError(
                 "HeadModel: Keras 3's fit fails on several workers. Use eh.training.train_epoch."
             )
-        return super().fit(*args, **options)
+        call = self._with_ordered_columns(super().fit, args, options)
+        if isinstance(held_out := call.arguments.get("validation_data"), tuple | list) and held_out:
+            ordered = inputs.with_ordered_columns(self.head, *held_out[:3])
+            call.arguments["validation_data"] = (*ordered[: len(held_out)], *held_out[3:])
+        callbacks = tf.nest.flatten(call.arguments.get("callbacks"))
+        reports.warn_of_wrong_directions(callbacks, self.step.tally.higher_is_better)
+        return super().fit(*call.args, **call.kwargs)
+
+    def _with_ordered_columns(
+        self, method: Callable[..., object], args: Sequence[object], options: Mapping[str, object]
+    ) -> inspect.BoundArguments:
+        """The arguments of Keras's `fit` or `evaluate`, with DataFrames in the head's order."""
+        call, names = inspect.signature(method).bind(*args, **options), ("x", "y", "sample_weight")
+        batch = inputs.with_ordered_columns(self.head, *map(call.arguments.get, names))
+        call.arguments.update(zip(names, batch, strict=True))
+        return call
 
     # Steps.
 
-    def train_step(self, data: Any) -> dict[str, tf.Tensor]:
+    def train_step(self, data: Batch) -> dict[str, tf.Tensor]:
         """Updates the variables, and returns the running losses and scalar metrics."""
         self.step.on_this_replica(data, training=True)
         return self._step_logs()
 
-    def test_step(self, data: Any) -> dict[str, tf.Tensor]:
+    def test_step(self, data: Batch) -> dict[str, tf.Tensor]:
         self.step.on_this_replica(data, training=False)
         return self._step_logs()
 
-    def predict_step(self, data: Any) -> Predictions:
+    def predict_step(self, data: Batch) -> Predictions:
         features = tf.keras.utils.unpack_x_y_sample_weight(data)[0]
         return reports.sortable(self.head.served_predictions(features, self.step.logits(features)))
 
@@ -127,7 +181,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
     def metrics(self) -> list[Any]:
         return [
             *super().metrics,
-            *keras_compat.monitor_hints(reports.directions(self.step.tally.keys)),
+            *keras_compat.monitor_hints(self.step.tally.higher_is_better),
         ]
 
     @property
@@ -145,40 +199,43 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         return scalars(self.step.tally.results())
 
     def evaluate(self, *args: Any, return_dict: bool = False, **options: Any) -> Any:
-        logs = super().evaluate(*args, return_dict=True, **options)
+        """Keras's `evaluate`. A list of results is in the order of `metrics_names`."""
+        call = self._with_ordered_columns(super().evaluate, args, {**options, "return_dict": True})
+        logs = super().evaluate(*call.args, **call.kwargs)
         return logs if keras_compat.is_validation(options) else self._report(logs, return_dict)
 
     def train_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        x: Features,
+        y: Labels = None,
+        sample_weight: Weights = None,
         *,
         return_dict: bool = False,
         **options: Any,
     ) -> Any:
-        batch = self._split(x, y, sample_weight)
+        batch = self._split(*inputs.with_ordered_columns(self.head, x, y, sample_weight))
         return self._report(
             super().train_on_batch(*batch, return_dict=True, **options), return_dict
         )
 
     def test_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        x: Features,
+        y: Labels = None,
+        sample_weight: Weights = None,
         *,
         return_dict: bool = False,
         **options: Any,
     ) -> Any:
-        batch = self._split(x, y, sample_weight)
+        batch = self._split(*inputs.with_ordered_columns(self.head, x, y, sample_weight))
         return self._report(super().test_on_batch(*batch, return_dict=True, **options), return_dict)
 
     def predict(self, *args: Any, **options: Any) -> Predictions:
+        """Keras's `predict`. It returns the head's predictions as arrays `[rows, ...]` by key."""
         with keras_compat.without_jit(self):  # The step compiles the body alone.
             return reports.as_keyed_by_head(super().predict(*args, **options))
 
-    def predict_on_batch(self, x: Any) -> Predictions:
+    def predict_on_batch(self, x: Features) -> Predictions:
         with keras_compat.without_jit(self):
             return reports.as_keyed_by_head(super().predict_on_batch(*self._split(x)))
 
@@ -186,7 +243,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         results = {**logs, **self.step.tally.results()}
         return results if return_dict else [results[key] for key in reports.ordered(results)]
 
-    def _split(self, *batch: Any) -> Any:
+    def _split(self, *batch: Features) -> Any:
         """A part of the batch for each replica. Keras 3 would give each the whole of it."""
         strategy = self.distribute_strategy
         if not keras_compat.KERAS_3 or strategy.num_replicas_in_sync == 1:
@@ -218,13 +275,15 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         """
         return saved_model.export(self, export_dir_base, serving_input_receiver_fn, assets_extra)
 
-    def save(self, filepath: Any, *args: Any, **options: Any) -> Any:
+    def save(self, filepath: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         if str(filepath).endswith(".keras"):
-            self.get_config()  # Refuse now: Keras 3 empties an earlier file before it asks.
+            # Keras 3 empties an earlier file before it asks for the config, so fail before that.
+            self.get_config()
         return super().save(filepath, *args, **options)
 
     def load_weights(self, *args: Any, **options: Any) -> Any:
-        if keras_compat.KERAS_3 and not self.body.built:  # Keras would load nothing, silently.
+        # Keras 3 would load nothing, and not say so.
+        if keras_compat.KERAS_3 and not self.body.built:
             raise ValueError(
                 "HeadModel: load_weights needs a built body, got one with no variables yet. "
                 "Give it an Input, or call the model on a batch first."
@@ -241,7 +300,9 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "HeadModel":
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None
+    ) -> "HeadModel":
         with tf.keras.utils.custom_object_scope(custom_objects or {}):
             head = head_config.deserialize(config["head"])
             body = tf.keras.utils.deserialize_keras_object(config["body"])
@@ -254,7 +315,7 @@ class HeadModel(keras_compat.KerasTrainerHooks, tf.keras.Model):  # type: ignore
         self.built = True
 
     def get_compile_config(self) -> dict[str, Any] | None:
-        """Keras's, and the variables excluded from weight decay, which Keras would forget."""
+        """Keras's config, and the variables excluded from weight decay, which it would forget."""
         if not (config := super().get_compile_config()):
             return None
         variables = enumerate(self.trainable_variables)

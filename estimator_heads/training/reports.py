@@ -1,36 +1,43 @@
 """Fits a head's keys to what Keras expects of logs and predictions."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 
-from estimator_heads.heads.core.base import Predictions
+import tensorflow as tf
 
-_HIGHER_IS_BETTER = {
-    "accuracy",
-    "auc",
-    "auc_precision_recall",
-    "average_precision",
-    "f1",
-    "precision",
-    "r2",
-    "recall",
-}
-_LOWER_IS_BETTER = {"average_loss", "calibration_error", "loss", "mae", "rmse"}
+from estimator_heads import validation
+from estimator_heads.heads.core.aliases import Predictions
+from estimator_heads.metrics import namesakes
+
+directions = namesakes.directions  # Its earlier place.
 
 
-def directions(keys: Iterable[str]) -> dict[str, bool]:
-    """Whether a higher value is better, for the keys where one way is."""
-    kinds = {key: "accuracy" if key.startswith("top_") else key.split("/")[0] for key in keys}
-    known = _HIGHER_IS_BETTER | _LOWER_IS_BETTER
-    return {key: kind in _HIGHER_IS_BETTER for key, kind in kinds.items() if kind in known}
+def warn_of_wrong_directions(
+    callbacks: Iterable[tf.keras.callbacks.Callback], higher_is_better: Mapping[str, bool]
+) -> None:
+    """Warns of each callback that would take a metric's getting worse for an improvement.
+
+    Keras 2's callbacks guess the direction from the metric's name when they are made, and keep no
+    record of whether it was a guess. So they cannot be corrected, as Keras 3's are.
+    """
+    for callback in callbacks:
+        key, improves = getattr(callback, "monitor", None), getattr(callback, "monitor_op", None)
+        higher = higher_is_better.get(str(key).removeprefix("val_"))
+        if higher is not None and callable(improves) and bool(improves(math.inf, 0.0)) != higher:
+            better, mode = ("higher", "max") if higher else ("lower", "min")
+            validation.warn(
+                f"HeadModel: a {better} {key!r} is better, but {type(callback).__name__} is set to "
+                f"look for the opposite. Give it mode={mode!r}."
+            )
 
 
 def ordered(keys: Iterable[str]) -> list[str]:
-    """`loss` first, as Keras has it, then the alphabet."""
+    """Sorts keys alphabetically, except that `loss` comes first, as it does in Keras."""
     return sorted(keys, key=lambda key: (key != "loss", key))
 
 
 def sortable(predictions: Predictions) -> Predictions:
-    """Keras sorts the keys, so beside a `MultiHead`'s pairs a string becomes a tuple too."""
+    """Makes every key a tuple if some are. Keras sorts them, and cannot compare the two kinds."""
     if all(isinstance(key, str) for key in predictions):
         return predictions
     return {key if isinstance(key, tuple) else (key,): value for key, value in predictions.items()}

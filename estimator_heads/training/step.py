@@ -7,10 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.core import sharing
+from estimator_heads.heads.core import sharing, tables
+from estimator_heads.heads.core.aliases import Logits, Penalties
+from estimator_heads.heads.core.base import Head, Losses
+from estimator_heads.heads.core.foreign import with_penalty
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.training import gradients, inputs
+from estimator_heads.training.inputs import Batch
 from estimator_heads.training.tally import Tally
+from estimator_heads.type_aliases import Features, Labels
 
 
 class Step:
@@ -21,37 +26,43 @@ class Step:
         endless: The last endless dataset that the loop trained on, and its iterator.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: tf.keras.Model) -> None:
         self._model = model
         with model.distribute_strategy.scope():
             self.tally = Tally(model.head)
         self.start_over()
 
-    def on_this_replica(self, batch: Any, training: bool) -> None:
-        """`batch` is `(features, labels)` or `(features, labels, sample_weight)`."""
+    def on_this_replica(self, batch: Batch, training: bool) -> None:
+        """Runs this replica's part of a batch, and updates the variables if `training`."""
         model, mode = self._model, ModeKeys.TRAIN if training else ModeKeys.EVAL
         given, labels, sample_weight = tf.keras.utils.unpack_x_y_sample_weight(batch)
         features = inputs.for_head(given, labels, sample_weight)
         tape = tf.GradientTape()
-        with sharing.one_reading_per_batch():
+        with sharing.caching():
             with tape if training else contextlib.nullcontext():
                 logits = model(given, training=training)
-                penalties = model.losses  # Now: once this waits for a replica, they are that one's.
+                # Read the layer losses before the all-reduce, during which another replica's call
+                # replaces them.
+                penalties = model.losses
                 rows = tf.cast(tf.shape(tf.nest.flatten(logits)[0])[0], tf.float32)
                 all_rows = _sum_over_replicas(rows)
-                penalties = _weighted(penalties, rows, all_rows)
-                total, by_tag = model.head.losses(labels, logits, features, mode, penalties)
+                penalties = _weighted_by_rows(penalties, rows, all_rows)
+                losses = _losses(model.head, labels, logits, features, mode, penalties)
+                total, penalty = losses.total, sharing.total_penalty(penalties)
             model.head.update_metrics(self.tally.metrics, features, logits, labels, penalties)
-        self.tally.add_losses(total, by_tag, rows, all_rows)
+        self.tally.add_losses(losses, penalty, rows, all_rows)
         if training:
             gradients.minimize(model.optimizer, total, model.trainable_variables, tape)
 
-    def on_all_replicas(self, batch: Any, training: bool) -> tf.Tensor:
+    def on_all_replicas(self, batch: Batch, training: bool) -> tf.Tensor:
         """Runs a distributed batch as the model was compiled to, and returns the loss sums."""
+        if any(map(tables.is_table, tf.nest.flatten(batch))):
+            ordered = inputs.with_ordered_columns(self._model.head, *batch)
+            batch = ordered if len(batch) == 3 else ordered[:2]
         return self._distributed(training)(batch)
 
-    def logits(self, features: Any) -> Any:
-        """For predicting. Only this much goes through XLA, which has no class names or ids."""
+    def logits(self, features: Features) -> Any:
+        """Runs the body to predict. The head stays out of XLA, which has no strings."""
         model = self._model
         if self._xla_body is None:
             return model(features, training=False)
@@ -67,12 +78,12 @@ class Step:
             self._xla_body = _traced(lambda x: self._model.body(x, training=False), True)
 
     def _distribute(self, training: bool) -> Callable[[Any], tf.Tensor]:
-        def replica_step(batch: Any) -> None:
+        def replica_step(batch: Batch) -> None:
             self.on_this_replica(batch, training)
 
         step = replica_step if self._xla_body is None else _traced(replica_step, True)
 
-        def run(batch: Any) -> tf.Tensor:
+        def run(batch: Batch) -> tf.Tensor:
             self._model.distribute_strategy.run(step, (batch,))
             return self.tally.losses.state()
 
@@ -80,7 +91,27 @@ class Step:
 
 
 def _traced(function: Callable[[Any], Any], jit_compile: bool | None = None) -> Any:
-    return tf.function(function, autograph=False, jit_compile=jit_compile, reduce_retracing=True)
+    # AutoGraph skips the library's own code, but Keras 2 applies it to a body's `call` only if
+    # the enclosing function has it on. A body with `if tensor:` depends on that, as in `fit`.
+    return tf.function(function, jit_compile=jit_compile, reduce_retracing=True)
+
+
+def _losses(
+    head: Head, labels: Labels, logits: Logits, features: Features, mode: str, penalties: Penalties
+) -> Losses:
+    """The head's losses, with the layers' penalties in them exactly once.
+
+    A user's head may ignore its `regularization_losses`. Whether it did is measured, by asking
+    whether its loss has a gradient with respect to them.
+    """
+    if penalties is None or head._is_known_to_add_penalties:
+        return head.losses(labels, logits, features, mode, penalties)
+    watched = [tf.identity(penalty) for penalty in penalties]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(watched)
+        losses = head.losses(labels, logits, features, mode, watched)
+    is_ignored = all(gradient is None for gradient in tape.gradient(losses.total, watched))
+    return with_penalty(head, losses, penalties) if is_ignored else losses
 
 
 def _sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
@@ -88,8 +119,14 @@ def _sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
     return value if context.num_replicas_in_sync == 1 else context.all_reduce("sum", value)
 
 
-def _weighted(penalties: list[Any], rows: tf.Tensor, all_rows: tf.Tensor) -> list[Any] | None:
-    """The head averages penalties over replicas, but those on activations are means over rows."""
+def _weighted_by_rows(
+    penalties: list[tf.Tensor], rows: tf.Tensor, all_rows: tf.Tensor
+) -> list[tf.Tensor] | None:
+    """Weights a replica's penalties by its share of the rows.
+
+    The head averages penalties over replicas. One on activations is a mean over rows, so a replica
+    with fewer rows must count for less.
+    """
     replicas = tf.distribute.get_replica_context().num_replicas_in_sync
     if replicas == 1:
         return penalties or None

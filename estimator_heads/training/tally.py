@@ -6,9 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.heads.core.base import Head
+from estimator_heads.heads.core.aliases import Metrics
+from estimator_heads.heads.core.base import Head, Losses
+from estimator_heads.metrics import namesakes
 from estimator_heads.metrics.accumulator import Accumulator
-from estimator_heads.metrics.layout import Packed
+from estimator_heads.metrics.layout import Packed, StepMean
 from estimator_heads.metrics.running import RunningMetric
 
 _PENALTY = "regularization_loss"
@@ -28,6 +30,9 @@ class RowMeans:
         means = tf.cast(state[1:] / state[0], tf.float32)
         return dict(zip(self.keys, tf.unstack(means), strict=True))
 
+    def is_higher_better(self, key: str) -> bool:
+        return False
+
 
 class Tally:
     """Everything that is reported of a head, added up since the last `reset`.
@@ -39,24 +44,28 @@ class Tally:
 
     def __init__(self, head: Head) -> None:
         self.metrics = head.metrics(regularization_losses=[0.0])
-        self._penalty_key = next((k for k in self.metrics if k.startswith(_PENALTY)), _PENALTY)
-        self._has_penalty = False  # Only running the layers tells.
-        parts = [key for key in self.metrics if key.startswith("loss/")]
+        step_means = _step_means(self.metrics)
+        parts = [key for key, mean in step_means.items() if not mean.is_penalty]
+        penalty_keys = [key for key, mean in step_means.items() if mean.is_penalty]
+        # A head that is not ours may have a Keras metric for the penalty, or none at all.
+        penalty_keys += self.metrics.keys() & {head._key(_PENALTY)}
+        self._penalty_key = penalty_keys[0] if penalty_keys else _PENALTY
+        self._has_penalty = False  # Whether the layers have a penalty shows only once they run.
         self.losses = Accumulator(RowMeans(["loss", *parts, self._penalty_key]))
         self._reported = {k: v for k, v in self.metrics.items() if k not in self.losses.layout.keys}
         self._all_results = tf.function(self.metric_results, autograph=False)
 
     def add_losses(
         self,
-        total: tf.Tensor,
-        by_tag: Mapping[str, tf.Tensor],
+        losses: Losses,
+        penalty: tf.Tensor | None,
         rows: tf.Tensor,
         all_rows: tf.Tensor,
     ) -> None:
         """Adds a replica's share of a step's losses; it had `rows` of the step's `all_rows`."""
-        penalties = [value for tag, value in by_tag.items() if tag.startswith(_PENALTY)]
-        self._has_penalty |= bool(penalties)
-        shares = {**by_tag, "loss": total, self._penalty_key: penalties[0] if penalties else 0.0}
+        self._has_penalty |= penalty is not None
+        shares = {**losses.by_tag, "loss": losses.total}
+        shares[self._penalty_key] = 0.0 if penalty is None else penalty
         stacked = tf.stack([tf.cast(shares[key], tf.float32) for key in self.losses.layout.keys])
         values = tf.concat([[rows], stacked * all_rows], 0)
         self.losses.add(Packed(tf.range(self.losses.layout.size), values))
@@ -70,13 +79,22 @@ class Tally:
         return {key: metric.result() for key, metric in self._reported.items()}
 
     def results(self) -> dict[str, Any]:
-        """Floats, and arrays for such as a confusion matrix."""
+        """Every loss and metric as a float, or as an array if it is not a scalar."""
         tensors = self.mean_losses(self.losses.state()) | self._all_results()
         return {k: v.numpy() if v.shape.rank else float(v) for k, v in tensors.items()}
 
     @property
     def keys(self) -> list[str]:
         return [*self.mean_losses(tf.ones(self.losses.layout.size)), *self._reported]
+
+    @property
+    def higher_is_better(self) -> dict[str, bool]:
+        """Which way is an improvement, for each key where one way is."""
+        directions = namesakes.directions(self._reported)
+        for key, metric in self._reported.items():
+            if (declared := getattr(metric, "higher_is_better", None)) is not None:
+                directions[key] = declared
+        return directions | dict.fromkeys(self.losses.layout.keys, False)
 
     @property
     def size(self) -> int:
@@ -91,9 +109,15 @@ class Tally:
                 metric.reset_state()
 
     def _accumulators(self) -> list[Accumulator]:
-        """In the same order for every worker, since each reset is a collective op."""
+        """The accumulators, in one order for every worker, since a reset is a collective op."""
         ours = [metric for metric in self.metrics.values() if isinstance(metric, RunningMetric)]
         return [self.losses, *dict.fromkeys(metric.accumulator for metric in ours)]
+
+
+def _step_means(metrics: Metrics) -> dict[str, StepMean]:
+    """The layouts of those metrics that are a loss's mean over steps."""
+    ours = {k: m.accumulator.layout for k, m in metrics.items() if isinstance(m, RunningMetric)}
+    return {key: layout for key, layout in ours.items() if isinstance(layout, StepMean)}
 
 
 def scalars(results: Mapping[str, Any]) -> dict[str, Any]:
