@@ -10,6 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import validation
+from estimator_heads.distribute import replicas
 from estimator_heads.export.outputs import ExportOutput
 from estimator_heads.heads.core import checks, sharing, tensors, weights
 from estimator_heads.heads.core.aliases import (
@@ -22,6 +24,7 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.core.base import Head, Losses
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.specs.modes import is_sum
 from estimator_heads.type_aliases import Features, Labels, TensorLike
 
 
@@ -88,6 +91,13 @@ class RealSteps(Forwarding):
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> Losses:
+        is_one_of_several = type(replicas.current()) is not replicas.Replicas
+        if is_one_of_several and not is_sum(self.loss_reduction):
+            validation.warn(
+                f"{self._inner._owner}: each tower or replica averages its own real steps, so the "
+                "loss may differ from one device's where their numbers differ. Subclass "
+                "eh.SingleHead, or sum the loss and say so in loss_reduction."
+            )
         features, logits, labels = sharing.cached(self._as_rows, features, logits, labels)
         return self._inner.losses(labels, logits, features, mode, regularization_losses)
 

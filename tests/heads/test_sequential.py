@@ -66,6 +66,17 @@ def test_a_multi_head_of_own_and_ours_in_an_estimator(base, method, tmp_path):
     assert_close(next(model.predict(data))["ours", "predictions"], LOGITS[0, :, None])
 
 
+def test_a_mean_that_towers_take_apart_is_warned_of():
+    head = eh.SequentialHeadWrapper(absolute_error_head("ours"), "mask")
+
+    def model_fn(features, labels, mode):
+        return head.create_estimator_spec(features, mode, features["w"], labels)
+
+    with graphs.new_graph(), pytest.warns(RuntimeWarning, match="averages its own real steps"):
+        batch = tf.nest.map_structure(tf.constant, (FEATURES, LABELS))
+        eh.replicate_model_fn(model_fn, devices=graphs.cpus(2))(*batch, "eval")
+
+
 def test_logits_may_leave_out_a_last_axis_of_one():
     head, labels = eh.SequentialHeadWrapper(eh.BinaryClassHead(), "mask"), np.eye(3)
     expected = (np.logaddexp(0, LOGITS) - labels * LOGITS)[MASK].mean()
