@@ -156,7 +156,9 @@ class Tower(replicas.Replicas):
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         return self.merged_loss(penalty, None, "regularization")
 
-    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+    def merge_reduced_loss(
+        self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str
+    ) -> tf.Tensor:
         return self.merged_loss(loss, read_reduction("replicate_model_fn", reduction))
 
     def gather(self, sums: Packed) -> Packed | None:

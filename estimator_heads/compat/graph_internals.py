@@ -1,20 +1,22 @@
 """Each private name of TensorFlow's graphs and savers that the library needs."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Collection, Iterator
+from typing import cast
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_ops, control_flow_util, summary_ops_v2
-
-from estimator_heads.compat.patching import replaced
-
-_comparing = threading.RLock()
 
 
 def orders_its_ops(graph: tf.Graph) -> bool:
     """Whether a graph runs every write, in program order, as a `tf.function` does."""
-    return bool(graph._add_control_dependencies)
+    return getattr(graph, "experimental_acd_manager", None) is not None
+
+
+def order_ops_of_new_bodies(graph: tf.Graph, on: bool) -> None:
+    """Has the loops and branches that a graph gets from now on do so, as in a `tf.function`."""
+    graph._add_control_dependencies = on or orders_its_ops(graph)
 
 
 def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:
@@ -79,20 +81,13 @@ def seen_from(op: tf.Operation, viewer: tf.Operation | None) -> tf.Operation | N
     return op
 
 
-@contextlib.contextmanager
-def comparing_with_numbers() -> Iterator[None]:
-    """Makes `tensor == 0` compare values, as Keras's optimizers assume, in a v1 graph too.
+def symbolic_tensor_class() -> type:
+    return cast(type, ops.SymbolicTensor)
 
-    This changes a class for the whole process, so one thread at a time may do it.
-    """
-    with _comparing:
-        original = tf.Tensor.__eq__
 
-        def equals(tensor: tf.Tensor, other: object) -> tf.Tensor | bool:
-            return tf.equal(tensor, other) if type(other) is int else original(tensor, other)
-
-        with replaced(tf.Tensor, "__eq__", equals):
-            yield
+def compares_by_value_eagerly() -> bool:
+    """False after `disable_v2_behavior`, when `==` asks whether two tensors are one object."""
+    return bool(tf.Tensor._USE_EQUALITY)
 
 
 def set_constraint(variable: tf.Variable, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:

@@ -23,6 +23,11 @@ def is_keras_3(instance: object) -> bool:
     return any(base.__name__ == "KerasSaveable" for base in type(instance).__mro__)
 
 
+def is_keras_3_loaded() -> bool:
+    """Whether the package `keras` is Keras 3. On TensorFlow 2.15 it is Keras 2."""
+    return _GLOBAL_STATE in sys.modules
+
+
 def is_keras(instance: object, base_name: str) -> bool:
     """`isinstance` against the class of this name in whichever Keras made the object."""
     return any(
@@ -85,7 +90,7 @@ def fresh_keras_3_state() -> Iterator[None]:
 
     `clear_session` would do that too, but would also drop the dtype policy.
     """
-    if _GLOBAL_STATE not in sys.modules:
+    if not is_keras_3_loaded():
         yield
         return
     state = sys.modules[_GLOBAL_STATE].GLOBAL_STATE_TRACKER

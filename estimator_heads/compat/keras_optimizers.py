@@ -80,9 +80,13 @@ def unnumbered(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
-def without_gradient_sum(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Stops a Keras 3 optimizer summing over replicas, which it does only after clipping."""
-    return replaced(inner(optimizer), "_all_reduce_sum_gradients", list)
+@contextlib.contextmanager
+def without_gradient_sum(optimizer: Optimizer) -> Iterator[None]:
+    """Stops a Keras 3 optimizer, and any that it holds, from summing over replicas."""
+    with contextlib.ExitStack() as stack:
+        for each in (inner(optimizer), *getattr(inner(optimizer), "optimizers", ())):
+            stack.enter_context(replaced(each, "_all_reduce_sum_gradients", list))
+        yield
 
 
 def is_spared_decay(optimizer: Optimizer, variable: Variable) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import tensorflow as tf
 
@@ -37,9 +37,15 @@ class Replicas:
         """What to add to the result of `reduce`, so that a penalty counts once."""
         return penalty
 
-    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+    def merge_reduced_loss(
+        self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str
+    ) -> tf.Tensor:
         """A loss like `reduce`'s, from one that a user's head may have reduced by itself."""
         return loss
+
+    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+        """The released name of `merge_reduced_loss`."""
+        return self.merge_reduced_loss(loss, penalty, reduction)
 
     def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
         """The step's loss, from this copy's."""
@@ -59,7 +65,7 @@ class Replicas:
         """The gradients to give the optimizer, from those of this copy's loss."""
         return gradients
 
-    def training(self) -> contextlib.AbstractContextManager[Any]:
+    def training(self) -> contextlib.AbstractContextManager[object]:
         """The context in which the lead builds the train op."""
         return contextlib.nullcontext()
 
@@ -81,7 +87,7 @@ class StrategyReplicas(Replicas):
     def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return sum_over_replicas(loss)
 
-    def training(self) -> contextlib.AbstractContextManager[Any]:
+    def training(self) -> contextlib.AbstractContextManager[object]:
         # A v1 optimizer divides by the replica count unless the graph's last loss was a sum.
         losses = tf.compat.v1.losses
         losses.compute_weighted_loss(0.0, reduction=losses.Reduction.SUM, loss_collection=None)
@@ -102,7 +108,9 @@ class TpuShards(Replicas):
         total = tf.compat.v1.tpu.cross_replica_sum
         return super().reduce(total(numerator), None if denominator is None else total(denominator))
 
-    def adopt(self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str) -> tf.Tensor:
+    def merge_reduced_loss(
+        self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str
+    ) -> tf.Tensor:
         if any(op.type == "CrossReplicaSum" for op in graphs.ancestors([loss.op])):
             return loss
         total = tf.compat.v1.tpu.cross_replica_sum

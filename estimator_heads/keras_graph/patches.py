@@ -7,9 +7,10 @@ import types
 import tensorflow as tf
 import wrapt
 
-from estimator_heads.compat import keras_compat
+from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.patching import patch, set_for_good
 from estimator_heads.keras_graph import (
+    comparisons,
     keras_2,
     keras_3,
     layers,
@@ -28,6 +29,9 @@ def install() -> None:
     patch(tf.compat.v1.train.Saver, "restore", restoring.restore)
     for module in {tf.summary, tf.compat.v2.summary}:
         patch(module, "write", summaries.write)
+    for kind in (graph_internals.symbolic_tensor_class(), tf.Variable):
+        for name, compare in (("__eq__", tf.equal), ("__ne__", tf.not_equal)):
+            set_for_good(kind, name, comparisons.by_value(getattr(kind, name), compare))
     # A program may import a second Keras at any time, even inside its `model_fn`.
     for package in ("keras", "tf_keras"):
         wrapt.register_post_import_hook(_patch_keras, package)

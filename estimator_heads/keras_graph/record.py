@@ -28,7 +28,7 @@ class Activity(enum.Enum):
     OPTIMIZER_STEP = "Applying gradients. Its writes run if the train op includes them."
 
 
-@dataclass
+@dataclass(eq=False)
 class Span:
     """The ops that one activity built, as positions in its graph's list of ops.
 
@@ -70,6 +70,9 @@ class Record:
 
     spans: dict[tf.Graph, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     """By the graph or function body that holds their ops, in the order in which they began."""
+
+    open_spans: list[tuple[tf.Graph, Span]] = field(default_factory=list)
+    """Those that have not ended, in any thread. Replicas are built by several, in turns."""
 
     followers: list[range] = field(default_factory=list)
     """The positions of the ops of each tower but the lead."""
@@ -126,6 +129,13 @@ class Record:
 
     seed_sources: dict[int, random.Random] = field(default_factory=dict)
     """By the graph's seed, where the seeds of unseeded layers come from."""
+
+    def is_running_eager_code(self, graph: tf.Graph | None = None) -> bool:
+        """Whether a layer or metric, which may have been written for eager mode, is at work."""
+        return any(
+            span.activity is not Activity.OPTIMIZER_STEP and graph in (None, where)
+            for where, span in self.open_spans
+        )
 
     def all_spans(self) -> Iterator[Span]:
         for spans in self.spans.values():

@@ -18,18 +18,25 @@ from estimator_heads.keras_graph.record import Activity, Record, Span
 def recording(
     record: Record, activity: Activity, owner: object = None, arguments: object = ()
 ) -> Iterator[Span]:
-    """Records the ops that the block builds as those of an activity."""
+    """Records the ops that the block builds as those of an activity.
+
+    A layer's own loops and branches run all their writes in order, as in a `tf.function`.
+    """
     graph = tf.compat.v1.get_default_graph()
     inputs = [op for op in graphs.ops_of(arguments) if op.graph is graph]
     span = Span(activity, inputs, owner, replicas.current().leads, start=graph.version)
     record.spans[graph].append(span)
     _await_enclosing_bodies(record, graph)
+    record.open_spans.append((graph, span))
+    graph_internals.order_ops_of_new_bodies(graph, record.is_running_eager_code(graph))
     token = records.activity.set(activity)
     try:
         yield span
     finally:
         records.activity.reset(token)
         span.stop = graph.version
+        record.open_spans.remove((graph, span))
+        graph_internals.order_ops_of_new_bodies(graph, record.is_running_eager_code(graph))
 
 
 def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
@@ -41,7 +48,7 @@ def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
 
 
 def _finish_body(record: Record, body: tf.Graph) -> None:
-    """Has a loop body or branch run Keras's writes, in order, before it gives its outputs."""
+    """Has the program's loop body or branch run Keras's writes, in order, before it gives its outputs."""
     record.awaited_bodies.remove(body)
     step = writes.Step(record, graphs.ops_of(body.outputs))
     _warn_if_a_write_is_missed(step)

@@ -121,7 +121,7 @@ def _needs_more_than_variables(op: tf.Operation) -> bool:
 
 
 def _evaluate(record: Record, tensor: tf.Tensor) -> npt.ArrayLike:
-    """A tensor's value at the start, computed in a copy of its ops since the graph is unfinished."""
+    """A tensor's value at the start, computed in a copy of its ops, as the graph is unfinished."""
     variables = {p.op: v for v in tf.compat.v1.global_variables() for p in graphs.parts(v)}
     variables |= {p.op: v for v in tf.compat.v1.local_variables() for p in graphs.parts(v)}
     feed, copy = {}, tf.compat.v1.GraphDef()

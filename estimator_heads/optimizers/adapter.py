@@ -97,10 +97,7 @@ def update_as_in_eager_mode(
                 strategy.extended.call_for_each_replica(update, (summed,))
             return tf.constant(True)
 
-        if runs_by_itself:
-            return update_all()
-        with graph_internals.comparing_with_numbers():
-            return tf.function(update_all, autograph=False)()
+        return update_all() if runs_by_itself else tf.function(update_all, autograph=False)()
 
     replica = tf.distribute.get_replica_context()
     return replica.merge_call(on_all_replicas, (sum_over_replicas(gradients),))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
@@ -9,6 +10,8 @@ from estimator_heads import validation
 from estimator_heads.compat import keras_compat, keras_optimizers
 from estimator_heads.optimizers.adapter import Adapter, Backpropagation, MovingAverage
 from estimator_heads.type_aliases import Fetch, GradientPairs, Optimizer, Variable
+
+_T = TypeVar("_T")
 
 
 class Patterns:
@@ -97,9 +100,14 @@ class ByPatternAdapter:
         """Each adapter that has any of the variables, with their positions."""
         patterns = [self._patterns.match(variable) for variable in variables]
         owners = [None if pattern is None else self._adapters[pattern] for pattern in patterns]
-        for adapter in self._distinct:
-            if positions := [i for i, owner in enumerate(owners) if owner is adapter]:
-                yield adapter, positions
+        return shares(self._distinct, owners)
+
+
+def shares(members: Sequence[_T], owners: Sequence[_T | None]) -> Iterator[tuple[_T, list[int]]]:
+    """Each member that is among the `owners`, with its positions there."""
+    for member in members:
+        if positions := [position for position, owner in enumerate(owners) if owner is member]:
+            yield member, positions
 
 
 def _counts_with(optimizer: Optimizer, step: tf.Variable | None) -> bool:

@@ -19,8 +19,10 @@ from estimator_heads import compat
 from estimator_heads.compat import keras_compat, keras_optimizers, keras_trainer
 from estimator_heads.heads.core.aliases import Predictions, Weights
 from estimator_heads.heads.core.foreign import HeadLike, as_head
+from estimator_heads.optimizers.by_pattern import shares
 from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
 from estimator_heads.training.inputs import Batch
+from estimator_heads.training.optimizer_group import OptimizerGroup, optimizer_of
 from estimator_heads.training.step import Step
 from estimator_heads.training.tally import scalars
 from estimator_heads.type_aliases import Features, Labels, Optimizers
@@ -110,7 +112,17 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
     def compile(
         self, optimizer: "Optimizers | str" = "rmsprop", loss: None = None, **options: Any
     ) -> None:
-        """Keras's `compile`, without a loss or metrics. XLA is used only if it is asked for."""
+        """Keras's `compile`, without a loss or metrics, which the head gives.
+
+        Args:
+            optimizer: A Keras optimizer or its name. Or a dict of those by regular expression,
+                where each variable goes to the first that is found in its name.
+            loss: Must be `None`.
+            **options: Keras's others. XLA is used only if `jit_compile=True` asks for it.
+
+        Example:
+            `model.compile(optimizer={"wide": Ftrl(0.1), "deep": Adagrad(0.05)})`
+        """
         options["loss"] = loss
         if given := [name for name in _LOSS_ARGUMENTS if options.pop(name, None)]:
             raise ValueError(
@@ -125,6 +137,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             # Without this, Keras 2 warns that `sample_weight` goes unused.
             options["weighted_metrics"] = []
         with self.distribute_strategy.scope():
+            if isinstance(optimizer, Mapping) and "class_name" not in optimizer:
+                optimizer = OptimizerGroup(optimizer)  # The other kind of dict is a Keras config.
             super().compile(optimizer=optimizer, jit_compile=jit, **options)
         self.step.start_over(bool(self.jit_compile))
 
@@ -319,15 +333,19 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
         if not (config := super().get_compile_config()):
             return None
         variables = enumerate(self.trainable_variables)
-        spared = [i for i, v in variables if keras_optimizers.is_spared_decay(self.optimizer, v)]
+        spared = [
+            i
+            for i, v in variables
+            if keras_optimizers.is_spared_decay(optimizer_of(self.optimizer, v), v)
+        ]
         return {**config, "without_weight_decay": spared}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         options = tf.keras.utils.deserialize_keras_object(config)
         spared = [self.trainable_variables[i] for i in options.pop("without_weight_decay")]
         self.compile(**options)
-        if spared:
-            inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-            inner.exclude_from_weight_decay(var_list=spared)
+        owners = [optimizer_of(self.optimizer, variable) for variable in spared]
+        for owner, positions in shares(list(dict.fromkeys(owners)), owners):
+            owner.exclude_from_weight_decay(var_list=[spared[position] for position in positions])
         if self.built:
             gradients.build(self.optimizer, self.trainable_variables)

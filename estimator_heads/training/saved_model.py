@@ -83,7 +83,7 @@ def _trace(
                 f"ServingInputReceiver, got {receiver_fn if receiver is None else receiver!r}."
             )
         features, fed, alternatives = receiver
-        logits = tf.function(lambda: model(features, training=False), autograph=False)()
+        logits = tf.function(lambda: model(features, training=False))()
         outputs = model.head.export_outputs(model.head.served_predictions(features, logits))
         signatures.update(build_all_signature_defs(fed, with_default(outputs), alternatives))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads.distribute.replicas import sum_over_replicas
 from estimator_heads.heads.core import sharing, tables
 from estimator_heads.heads.core.aliases import Logits, Penalties
 from estimator_heads.heads.core.base import Head, Losses
@@ -45,7 +46,7 @@ class Step:
                 # replaces them.
                 penalties = model.losses
                 rows = tf.cast(tf.shape(tf.nest.flatten(logits)[0])[0], tf.float32)
-                all_rows = _sum_over_replicas(rows)
+                all_rows = sum_over_replicas(rows)
                 penalties = _weighted_by_rows(penalties, rows, all_rows)
                 losses = _losses(model.head, labels, logits, features, mode, penalties)
                 total, penalty = losses.total, sharing.total_penalty(penalties)
@@ -112,11 +113,6 @@ def _losses(
         losses = head.losses(labels, logits, features, mode, watched)
     is_ignored = all(gradient is None for gradient in tape.gradient(losses.total, watched))
     return with_penalty(head, losses, penalties) if is_ignored else losses
-
-
-def _sum_over_replicas(value: tf.Tensor) -> tf.Tensor:
-    context = tf.distribute.get_replica_context()
-    return value if context.num_replicas_in_sync == 1 else context.all_reduce("sum", value)
 
 
 def _weighted_by_rows(

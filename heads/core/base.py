@@ -200,7 +200,7 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
                 regularization_losses=regularization_losses,
             )
         penalty = sharing.total_penalty(regularization_losses)
-        total = replicas.current().adopt(total, penalty, self.loss_reduction)
+        total = replicas.current().merge_reduced_loss(total, penalty, self.loss_reduction)
         by_tag = {self._key("loss"): total}
         if penalty is not None:
             by_tag[self._key("regularization_loss")] = penalty

@@ -1,5 +1,6 @@
 """Every layer that Keras exports is compared with eager Keras, if it has state or randomness."""
 
+import functools
 import inspect
 import re
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.graphs import v1
 from tests.keras_graph import harness
 from tests.keras_graph.harness import NATIVE, assert_as_eager, layers
 from tests.stacks import KERAS_3
@@ -81,6 +83,7 @@ CASES = {
     "ConvLSTM2D": recurrent(VIDEOS, 2, 2),
     "ConvLSTM3D": recurrent(VOLUMES, 2, 1),
     "RandomCrop": of(IMAGES, 3, 3),
+    "Mosaic": of((4, 6, 6, 3)),
     "RandomFlip": of((16, 3, 3, 1)),
     "RandomTranslation": of(IMAGES, 0.3, 0.3),
     "RandomShear": of(IMAGES, 0.3, 0.3),
@@ -105,6 +108,10 @@ CASES = {
 }
 # These change only in `adapt`, which test_start_values.py shows to work or be refused by name.
 ADAPTED = {"Normalization", "Discretization", "IntegerLookup", "StringLookup", "TextVectorization"}
+# These run the program's own function, and keep nothing of their own.
+WRAPPERS = {"Lambda", "JaxLayer", "FlaxLayer"}
+# Each of these builds a dozen other layers.
+LARGE = {"AugMix", "RandAugment"}
 
 SOURCES = {name: source_of(kind) for name, kind in ALL.items()}
 RANDOM = {name for name, source in SOURCES.items() if DRAWS.search(source)}
@@ -115,7 +122,7 @@ PRESENT = [name for name in CASES if name.partition("-")[0] in ALL]
 def test_no_layer_with_state_or_randomness_is_left_out():
     assert {"Dropout", "LSTMCell", "RandomFlip"} <= RANDOM
     assert {"BatchNormalization", "LSTM", "Normalization"} <= STATEFUL
-    assert (RANDOM | STATEFUL) - CASES.keys() - ADAPTED == set()
+    assert (RANDOM | STATEFUL) - CASES.keys() - ADAPTED - WRAPPERS == set()
     assert all(hasattr(ALL[name], "adapt") for name in ADAPTED)
 
 
@@ -134,18 +141,25 @@ def without_noise(layer):
             vars(each)[name] = 0.0
 
 
-@pytest.mark.parametrize("name", PRESENT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE)) for name in PRESENT]
+)
 def test_outputs_and_state_are_eager_keras_across_a_restart(name, tmp_path):
     """Keras 2 draws with TensorFlow's own random ops, whose numbers no two runs share."""
     is_recurrent = issubclass(ALL[name.partition("-")[0]], layers.RNN) or name.endswith("Cell")
     if not KERAS_3 and name in RANDOM and not is_recurrent:
         pytest.skip("the next test covers it")
 
+    calls = 1 if name in LARGE else 2
+
     def make_step():
         layer, _, call = made(name)
         if not KERAS_3 and is_recurrent:
             without_noise(layer)
-        return lambda x: [call(layer, x), call(layer, x), *map(tf.identity, layer.variables)]
+        return lambda x: [
+            *(call(layer, x) for _ in range(calls)),
+            *map(tf.identity, layer.variables),
+        ]
 
     assert_as_eager(make_step, batches_for(made(name)), tmp_path, NATIVE, 1e-4)
 
@@ -158,6 +172,9 @@ def test_keras_2_draws_anew_in_each_step_and_repeats_under_a_seed(name, tmp_path
         return lambda x: call(layer, x)
 
     same = batches_for(made(name))[:1] * 8
-    first, second = (harness.in_a_model_fn(make_step, same, tmp_path / x, NATIVE) for x in "ab")
+    # TensorFlow's random op gives its numbers to a loop's iterations in the order that they come.
+    one_thread = v1.ConfigProto(inter_op_parallelism_threads=-1)
+    runner = functools.partial(harness.ours, session_config=one_thread)
+    first, second = (harness.in_a_model_fn(make_step, same, tmp_path / x, runner) for x in "ab")
     assert len({output.tobytes() for output in first}) > 1
     assert [output.tolist() for output in first] == [output.tolist() for output in second]

@@ -226,6 +226,25 @@ def test_a_layer_may_branch_on_a_tensor(tmp_path):
     assert_as_eager(step_of(Clamp, twice), BATCHES, tmp_path, NATIVE)
 
 
+def test_a_layer_may_compare_with_operators(tmp_path):
+    class Compare(Counter):
+        def call(self, x, training=None):
+            signs = tf.sign(x)
+            first = self.calls == 0
+            self.calls.assign_add(1.0)
+            found = [signs == 1, signs != signs[::-1], tf.broadcast_to(first, tf.shape(x))]
+            return tf.add_n([tf.cast(each, tf.float32) for each in found])
+
+    assert_as_eager(step_of(Compare, twice), BATCHES, tmp_path, NATIVE)
+
+
+def test_the_programs_own_comparisons_stay_those_of_a_v1_graph():
+    with graphs.new_graph():
+        x = harness.unit()(tf.ones([1, 1]))
+        assert (x == 1) is False
+        assert x in [tf.ones([1, 1]), x]
+
+
 def test_a_stateful_rnn_goes_on_from_its_state_until_it_is_reset(tmp_path):
     def make_step():
         rnn = layers.GRU(2, stateful=True)

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads.training.optimizer_group import OptimizerGroup
 from tests import graphs
 from tests.graphs import assert_close, v1
 from tests.keras_graph import harness
@@ -86,3 +87,57 @@ MISTAKES = [
 def test_what_is_left_unmatched_is_an_error(patterns, message, tmp_path):
     with pytest.raises(ValueError, match=f"RegressionHead: .*{message}"):
         trained(harness.ours, lambda: {each: optimizers.SGD() for each in patterns}, tmp_path)
+
+
+def compiled(optimizer, strategy=None):
+    with (strategy or tf.distribute.get_strategy()).scope():
+        model = eh.training.HeadModel(wide_and_deep()[0], eh.RegressionHead())
+        model.compile(optimizer())
+    return model
+
+
+def weights_of(model):
+    parts = [model.body.get_layer(name) for name in ("wide", "deep")]
+    return dict(zip(NAMES, [w for part in parts for w in part.get_weights()], strict=True))
+
+
+def batches(count):
+    return tf.data.Dataset.from_tensors((X, Y)).repeat(count)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_head_model_takes_a_dict_too(replicas):
+    model = compiled(ftrl_and_adagrad, graphs.mirrored() if replicas == 2 else None)
+    model.fit(batches(3), verbose=0, shuffle=False)
+    assert_close(weights_of(model), eager_weights(3))
+    assert int(model.optimizer.iterations.numpy()) == 3
+
+
+def test_a_keras_file_and_the_loops_checkpoints_hold_every_optimizer(tmp_path):
+    first = compiled(ftrl_and_adagrad)
+    checkpoints = eh.training.Checkpoints(first, tmp_path / "loop")
+    eh.training.train_epoch(first, batches(2), checkpoints=checkpoints, verbose=False)
+    first.save(tmp_path / "model.keras")
+    eh.training.Checkpoints(restored := compiled(ftrl_and_adagrad), tmp_path / "loop")
+    for model in (restored, tf.keras.models.load_model(tmp_path / "model.keras")):
+        eh.training.train_epoch(model, batches(1), verbose=False)
+        assert_close(weights_of(model), eager_weights(3))
+
+
+def test_one_loss_scale_serves_the_whole_dict():
+    def scaled():
+        return tf.keras.mixed_precision.LossScaleOptimizer(OptimizerGroup(ftrl_and_adagrad()))
+
+    (model := compiled(scaled)).fit(batches(3), verbose=0, shuffle=False)
+    assert_close(weights_of(model), eager_weights(3))
+
+
+@pytest.mark.parametrize(("patterns", "message"), MISTAKES)
+def test_a_head_model_names_the_same_mistakes(patterns, message):
+    with pytest.raises(ValueError, match=f"HeadModel: .*{message}"):
+        compiled(lambda: dict.fromkeys(patterns, "sgd")).fit(batches(1), verbose=0, shuffle=False)
+
+
+def test_one_learning_rate_for_all_is_refused():
+    with pytest.raises(ValueError, match="its own learning rate"):
+        compiled(ftrl_and_adagrad).optimizer.learning_rate = 0.1

@@ -116,7 +116,6 @@ def test_a_body_may_branch_on_a_tensor(route, jit_compile):
 
 @pytest.mark.keras_2
 @pytest.mark.tf_keras
-@pytest.mark.xfail(strict=True, reason="The export traces the model with autograph=False.")
 def test_a_body_that_branches_is_exported(tmp_path):
     def receiver():
         x = tf.compat.v1.placeholder(tf.float32, [None, 1])
