@@ -24,7 +24,7 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(["tests/**/*.py", "benchmarks/*.py", "examples/*.py"]),
-    data = glob(["docs/*", "heads/**/*.py", "replicated/*.py", "export/*.py"]) + [
+    data = glob(["docs/*", "heads/**/*.py", "replicated/*.py", "export/*.py", "tests/released/fixtures/**"]) + [
         "LICENSE",
         "README.md",
         "pyproject.toml",
@@ -35,7 +35,21 @@ py_library(
 
 TESTS = {
     folder: ["tests/" + folder]
-    for folder in ["export", "heads", "metrics", "replicated", "runner", "specs", "tpu", "training", "legacy", "released"]
+    for folder in [
+        "compat",
+        "export",
+        "heads",
+        "keras_graph",
+        "legacy",
+        "metrics",
+        "optimizers",
+        "released",
+        "replicated",
+        "runner",
+        "specs",
+        "tpu",
+        "training",
+    ]
 }
 
 TESTS["project"] = glob(["tests/test_*.py"])

@@ -6,9 +6,16 @@ CURRENT := $(VENVS)/current
 ESTIMATOR := $(VENVS)/estimator
 # TensorFlow 2.15 has no wheels for Python 3.12 and later.
 HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < (3, 12) else "")')
-PYTEST := -m pytest -q -p no:cacheprovider $(ARGS)
+BOTH := $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
+SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going -j2 --output-sync
+MARKS ?= not slow
+PYTEST := -m pytest -q -p no:cacheprovider -m "$(MARKS)" $(ARGS)
+# A quick look at every layer of the library.
+FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_names.py \
+	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
+	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test test-current test-estimator lint bench clean
+.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras lint bench clean
 
 demo: $(CURRENT)/.ready
 	@$(CURRENT)/bin/python examples/demo.py
@@ -16,11 +23,19 @@ demo: $(CURRENT)/.ready
 demo-estimator: $(ESTIMATOR)/.ready
 	@$(ESTIMATOR)/bin/python examples/demo.py --runner=tf.estimator
 
-test: $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
-	@$(MAKE) --no-print-directory --keep-going -j2 --output-sync test-current test-estimator
+test-fast: $(CURRENT)/.ready
+	$(CURRENT)/bin/python $(PYTEST) $(FAST)
+
+test: $(BOTH)
+	@$(SIDE_BY_SIDE) test-current test-estimator
+
+test-slow: $(BOTH)
+	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
+
+test-tf-keras: $(CURRENT)/.ready
 	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) -m tf_keras
 
 ifeq ($(HAS_2_15),yes)

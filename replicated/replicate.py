@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph
 from estimator_heads.compat import keras_compat
-from estimator_heads.model_fn import call_model_fn
+from estimator_heads.model_fn import ModelFn, call_model_fn
 from estimator_heads.replicated import devices as placement
 from estimator_heads.replicated.metrics import merge_metrics
 from estimator_heads.replicated.outputs import Joiner
@@ -16,14 +16,15 @@ from estimator_heads.replicated.tower import Tower, Towers
 from estimator_heads.replicated.tower_optimizer import HAND_MADE_ADVICE
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction, read_reduction
+from estimator_heads.type_aliases import Features, Fetch, Labels
 
 
 def replicate_model_fn(
-    model_fn: Callable[..., Any],
+    model_fn: ModelFn,
     loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[placement.Device] | None = None,
     *,
-    aggregation_device: Any = None,
+    aggregation_device: placement.Device | None = None,
 ) -> Callable[..., EstimatorSpec]:
     """A `model_fn` that runs `model_fn` on a shard of each batch on every device.
 
@@ -38,6 +39,9 @@ def replicate_model_fn(
         aggregation_device: Holds the variables and merges the towers. Defaults to the only GPU,
             or else the CPU.
 
+    Returns:
+        A `model_fn` of `(features, labels, mode, params, config)`, for any Estimator.
+
     Example:
         `Estimator(replicate_model_fn(model_fn, devices=["/gpu:0", "/gpu:1"]))`
     """
@@ -48,12 +52,12 @@ def replicate_model_fn(
     aggregator = placement.aggregation_device(aggregation_device, names)
 
     def replicated_model_fn(
-        features: Any, labels: Any, mode: str, params: Any = None, config: Any = None
+        features: Features, labels: Labels, mode: str, params: Any = None, config: Any = None
     ) -> EstimatorSpec:
         if tf.executing_eagerly() or tf.distribute.has_strategy():
             raise RuntimeError("replicate_model_fn: towers need a graph, and no other strategy.")
 
-        def build(features: Any, labels: Any) -> EstimatorSpec:
+        def build(features: Features, labels: Labels) -> EstimatorSpec:
             return call_model_fn(model_fn, features, labels, mode, params, config)
 
         if mode == ModeKeys.PREDICT and config is not None and _is_fed(features):
@@ -76,7 +80,7 @@ def replicate_model_fn(
     return replicated_model_fn
 
 
-def _is_fed(features: Any) -> bool:
+def _is_fed(features: Features) -> bool:
     """Whether the features come from placeholders, as a serving receiver's do."""
     tensors = filter(tf.is_symbolic_tensor, tf.nest.flatten(features, expand_composites=True))
     sources = {op.type for op in graphs.ancestors(tensor.op for tensor in tensors)}
@@ -104,7 +108,7 @@ def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:
     return lead._replace(**merged)
 
 
-def _check_training(towers: Towers, train_op: Any) -> None:
+def _check_training(towers: Towers, train_op: Fetch) -> None:
     """Refuses a train op that would learn from the lead's rows alone."""
     advice = "Wrap every optimizer in TowerOptimizer, or pass it to a head as optimizer=."
     if not towers.has_train_op:

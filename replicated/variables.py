@@ -47,7 +47,7 @@ class SharedVariables:
 
     @contextlib.contextmanager
     def tower(
-        self, scope: str, home: Callable[[], contextlib.AbstractContextManager[Any]]
+        self, scope: str, home: Callable[[], contextlib.AbstractContextManager[object]]
     ) -> Iterator[None]:
         """Builds a tower whose op names start with `scope`. Variables are placed by `home`."""
         seen: collections.Counter[Hashable] = collections.Counter()
@@ -94,7 +94,12 @@ class SharedVariables:
             raise ValueError(f"replicate_model_fn: only some towers make {name!r}. {_ADVICE}")
         return self._first[site][occurrence]
 
-    def _check(self, seen: Any, made: list[tf.Variable], built: list[tf.Operation]) -> None:
+    def _check(
+        self,
+        seen: collections.Counter[Hashable],
+        made: list[tf.Variable],
+        built: list[tf.Operation],
+    ) -> None:
         for site, variables in self._first.items():
             if seen[site] not in (0, len(variables)):
                 names = [variable.name for variable in variables]
@@ -107,7 +112,7 @@ class SharedVariables:
 
 def _is_metric(options: dict[str, Any]) -> bool:
     if options.get("name") == "metric_sums":
-        return False  # A head's. One tower adds the sums of all.
+        return False  # A head's metrics are shared, since the lead adds the sums of all towers.
     is_local = v1.GraphKeys.LOCAL_VARIABLES in (options.get("collections") or ())
     is_summed = options.get("aggregation") == tf.VariableAggregation.SUM
     return is_local or (is_summed and not options.get("trainable"))

@@ -4,9 +4,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.stacks import HAS_ESTIMATOR, ROOT, child_environment
 
 
+@pytest.mark.slow
 def test_the_demo_keeps_up_with_linear_models_and_is_quiet():
     runner = "tf.estimator" if HAS_ESTIMATOR else "eh"
     environment = child_environment()

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.stacks import ROOT, child_environment
 
 FOLDERS = ["heads", "replicated", "export"]
@@ -15,6 +17,7 @@ print(eh.__file__, float(eh.RegressionHead().loss([[1.0], [3.0]], [[0.0], [0.0]]
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_whole_package_and_nothing_else(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     links = shutil.ignore_patterns(*FOLDERS)

@@ -95,3 +95,25 @@ def is_spared_decay(optimizer: Optimizer, variable: Variable) -> bool:
     if hasattr(optimizer, "_is_excluded_from_weight_decay"):
         return bool(optimizer._is_excluded_from_weight_decay(variable))
     return hasattr(optimizer, "_use_weight_decay") and not optimizer._use_weight_decay(variable)
+
+
+def tracing_nadam(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    """Has a trace of Keras 2's Nadam advance its product once a step, as it does eagerly.
+
+    It counts steps in Python to tell which variable comes first, and a trace freezes that count.
+    """
+    is_traced = hasattr(inner(optimizer), "_u_product_counter") and not tf.executing_eagerly()
+    if not is_traced or tf.distribute.has_strategy():
+        return contextlib.nullcontext()
+    return replaced(inner(optimizer), "_u_product_counter", _EqualAfterTheFirstTime())
+
+
+class _EqualAfterTheFirstTime:
+    was_compared = False
+
+    def __eq__(self, other: object) -> tf.Tensor:
+        is_equal, self.was_compared = tf.constant(self.was_compared), True
+        return is_equal
+
+    def __add__(self, other: int) -> "_EqualAfterTheFirstTime":
+        return self

@@ -14,7 +14,7 @@ from estimator_heads import graphs
 from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import start_values
-from estimator_heads.keras_graph.record import Record
+from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.type_aliases import TensorLike
 
 
@@ -38,7 +38,8 @@ def batch_set_value(original: Function, tuples: Iterable[tuple[tf.Variable, Tens
         for_keras.append((variable, value))
     # Keras's session cannot run a model that is spread over replicas, or a function's ops.
     has_a_session = not (tf.distribute.has_strategy() or tf.inside_function())
-    if record.mode is None or has_a_session:
+    is_a_reset = records.activity.get() is Activity.RESET
+    if record.mode is None or (has_a_session and not is_a_reset):
         original(for_keras)
 
 

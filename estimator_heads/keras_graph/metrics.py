@@ -54,7 +54,7 @@ def evaluation_pairs(metrics: Mapping[str, KerasMetric]) -> dict[str, tuple[obje
 
 
 def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, list[tf.Operation]]:
-    """The writes to each metric's variables, in order, by the metric's id."""
+    """The writes that each metric's `update_state` built, or that reset it, by the metric's id."""
     if record is None or not metrics:
         return {id(metric): list(getattr(metric, "updates", [])) for metric in metrics}
     record.evaluated.update(map(id, metrics))
@@ -74,7 +74,8 @@ def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, lis
         updates[id(metric)] = [
             finished
             for write, finished in done.items()
-            if owned.intersection(graphs.written_variables(write))
+            if step.writes[write].owner is metric
+            or owned.intersection(graphs.written_variables(write))
         ]
     return updates
 

@@ -48,7 +48,7 @@ def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
 
 
 def _finish_body(record: Record, body: tf.Graph) -> None:
-    """Has the program's loop body or branch run Keras's writes, in order, before it gives its outputs."""
+    """Has the program's loop body or branch make Keras's writes before it gives its outputs."""
     record.awaited_bodies.remove(body)
     step = writes.Step(record, graphs.ops_of(body.outputs))
     _warn_if_a_write_is_missed(step)

@@ -51,7 +51,8 @@ class Keras2Adapter:
         def update(summed: Sequence[Gradient]) -> None:
             self._start_averages()
             summed_pairs = list(zip(summed, variables, strict=True))
-            apply_gradients(self.optimizer, summed_pairs, skip_gradients_aggregation=True)
+            with keras_optimizers.tracing_nadam(self.optimizer):
+                apply_gradients(self.optimizer, summed_pairs, skip_gradients_aggregation=True)
 
         return update_as_in_eager_mode(update, gradients)
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +13,7 @@ from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.type_aliases import Features, Hook, Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Model:
     """What one call of an Estimator runs: a `model_fn` in one mode, from one checkpoint."""
 
     mode: str
-    spec_fn: Callable[[Any, Any], EstimatorSpec]
+    spec_fn: Callable[[Features, Labels], EstimatorSpec]
     config: RunConfig
     checkpoint: str | None
     warm_start: WarmStartSettings | None
@@ -45,11 +45,17 @@ class Model:
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
             yield graph
 
-    def build(self, source_fn: Callable[..., Any]) -> tuple[EstimatorSpec, list[Any]]:
+    def build(self, source_fn: Callable[..., inputs.Source]) -> tuple[EstimatorSpec, list[Hook]]:
         """The spec, fed by an input function, and the hooks that start the input."""
         with keras_graph.building_a_model(self.mode):
             if tf.distribute.has_strategy():
-                spec, hooks = strategies.replicated_spec(self.config, source_fn, self.spec_fn)
+                strategy, config = tf.distribute.get_strategy(), self.config
+                context = tf.distribute.InputContext(
+                    config.num_worker_replicas,
+                    config.global_id_in_cluster,
+                    strategy.num_replicas_in_sync,
+                )
+                spec, hooks = strategies.replicated_spec(strategy, context, source_fn, self.spec_fn)
             else:
                 with tf.device("/cpu:0"):
                     source = source_fn()
@@ -68,6 +74,7 @@ def warm_source(settings: WarmStartSettings) -> str:
     return exported if tf.saved_model.contains_saved_model(source) else source
 
 
-def _device_setter(config: RunConfig) -> Any:
+def _device_setter(config: RunConfig) -> Callable[[tf.Operation], str] | None:
     task = f"/job:{config.task_type}/task:{config.task_id}"
-    return tf.compat.v1.train.replica_device_setter(config.num_ps_replicas, worker_device=task)
+    setter = tf.compat.v1.train.replica_device_setter(config.num_ps_replicas, worker_device=task)
+    return setter  # type: ignore[no-any-return]

@@ -1,21 +1,23 @@
 """Builds a training step under a `tf.distribute` strategy, and keeps its workers in step."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.distribute import mean_losses
+from estimator_heads.hooks import RunContext, RunValues
 from estimator_heads.runner import inputs
 from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
 
 _LOCAL = ("MirroredExtended", "OneDeviceExtended")
 _MULTI_WORKER = "CollectiveAllReduceExtended"
 
 
-def check(strategy: Any, workers: int, parameter_servers: int) -> None:
-    # By the name of `extended`, which the v1, v2 and experimental spellings of a strategy share.
+def check(strategy: tf.distribute.Strategy, workers: int, parameter_servers: int) -> None:
+    """Raises unless the runner can train with this strategy in this cluster."""
+    # The v1, v2 and experimental spellings of a strategy share the class of their `extended`.
     kind = type(getattr(strategy, "extended", None)).__name__
     if kind not in (*_LOCAL, _MULTI_WORKER):
         raise ValueError(
@@ -31,16 +33,13 @@ def check(strategy: Any, workers: int, parameter_servers: int) -> None:
 
 
 def replicated_spec(
-    config: Any,
-    dataset_fn: Callable[[tf.distribute.InputContext], Any],
-    spec_fn: Callable[[Any, Any], EstimatorSpec],
-) -> tuple[EstimatorSpec, list[Any]]:
+    strategy: tf.distribute.Strategy,
+    context: tf.distribute.InputContext,
+    dataset_fn: Callable[[tf.distribute.InputContext], inputs.Source],
+    spec_fn: Callable[[Features, Labels], EstimatorSpec],
+) -> tuple[EstimatorSpec, list[Hook]]:
     """One spec that trains every replica on a batch of its own, and the input's hooks."""
-    strategy = config.train_distribute
     replicas = strategy.num_replicas_in_sync
-    context = tf.distribute.InputContext(
-        config.num_worker_replicas, config.global_id_in_cluster, replicas
-    )
     with tf.device("/cpu:0"):
         dataset = dataset_fn(context)
         if not isinstance(dataset, tf.data.Dataset):
@@ -49,7 +48,8 @@ def replicated_spec(
         batches = iter(_next_batches(iterator))
     specs = []
 
-    def replica() -> tuple[Any, Any]:  # The replicas start one after another.
+    def replica() -> tuple[tf.Tensor, Fetch]:
+        # The replicas start one after another, so they take their batches in order.
         specs.append(spec := spec_fn(*inputs.features_and_labels(next(batches))))
         return spec.loss, spec.train_op
 
@@ -68,7 +68,7 @@ def replicated_spec(
     return first._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
 
 
-def _next_batches(iterator: Any) -> list[Any]:
+def _next_batches(iterator: tf.compat.v1.data.Iterator) -> list[inputs.Batch]:
     """A batch for each local replica, in order. The input ends for all when it ends for one.
 
     The strategies' own v1 iterator can deadlock on a machine with few cores.
@@ -112,6 +112,6 @@ class StopTogether(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
     def begin(self) -> None:
         self._anyone = Vote()
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         if self._anyone(run_context.session, run_context.stop_requested):
             run_context.request_stop()

@@ -127,6 +127,7 @@ def test_words_give_what_ids_give(case, mode):
 
 @every_case
 @pytest.mark.parametrize("fault", ["label", "weight"])
+@pytest.mark.slow
 def test_bad_values_are_errors_or_under_xla_nan(case, fault):
     features, logits, labels = case.sample(7)
     if fault == "label":
@@ -303,6 +304,7 @@ def tpu_input(head, sample, labels):
 @pytest.mark.estimator
 @pytest.mark.parametrize("control_flow_v2", [False, True])
 @pytest.mark.parametrize("options", ["plain", "weights, words, penalty, bfloat16"])
+@pytest.mark.slow
 def test_tpu_graphs_have_no_finding(case, control_flow_v2, options):
     full, sample = options != "plain", case.sample(8)
     head = case.make(weighted=full, words=full and bool(case.classes))

@@ -351,3 +351,12 @@ def test_a_rate_that_keras_would_freeze_is_refused():
 
     with pytest.raises(ValueError, match="learning_rate"):
         train(linear(decaying))
+
+
+@pytest.mark.parametrize("update_ops", [lambda: None, lambda: [tf.no_op()]])
+def test_the_train_op_has_the_value_that_train_op_fn_returned(update_ops):
+    with graphs.new_graph():
+        model_fn = linear(lambda: {"train_op_fn": lambda y: 2 * y, "update_ops": update_ops()})
+        spec = model_fn({"x": tf.constant(X)}, 2 * X, eh.ModeKeys.TRAIN)
+        with graphs.session() as session:
+            assert session.run(spec.train_op) == 40

@@ -273,6 +273,7 @@ print(eh.Estimator(model_fn, sys.argv[1]).train(batch).get_variable_value("froze
 
 
 @pytest.mark.keras_3
+@pytest.mark.slow
 def test_a_keras_that_is_imported_later_is_served_too(tmp_path):
     command = [sys.executable, "-c", FREEZES_A_SECOND_KERAS, tmp_path]
     assert subprocess.check_output(command, env=child_environment(), text=True) == "[[3.]]\n"

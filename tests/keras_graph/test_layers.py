@@ -141,9 +141,8 @@ def without_noise(layer):
             vars(each)[name] = 0.0
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LARGE)) for name in PRESENT]
-)
+@pytest.mark.parametrize("name", PRESENT)
+@pytest.mark.slow
 def test_outputs_and_state_are_eager_keras_across_a_restart(name, tmp_path):
     """Keras 2 draws with TensorFlow's own random ops, whose numbers no two runs share."""
     is_recurrent = issubclass(ALL[name.partition("-")[0]], layers.RNN) or name.endswith("Cell")
@@ -166,6 +165,7 @@ def test_outputs_and_state_are_eager_keras_across_a_restart(name, tmp_path):
 
 @pytest.mark.keras_2
 @pytest.mark.parametrize("name", [name for name in PRESENT if name in RANDOM])
+@pytest.mark.slow
 def test_keras_2_draws_anew_in_each_step_and_repeats_under_a_seed(name, tmp_path):
     def make_step():
         layer, _, call = made(name)

@@ -12,7 +12,7 @@ from tests import graphs
 from tests.graphs import assert_close, v1
 from tests.keras_graph import harness
 from tests.keras_graph.harness import NATIVE, TRAIN, assert_as_eager, layers, ones
-from tests.stacks import KERAS_3
+from tests.stacks import HAS_ESTIMATOR, KERAS_3
 
 pytestmark = pytest.mark.tf_keras
 BATCHES = list(np.random.default_rng(0).normal(size=(5, 4, 2)).astype(np.float32))
@@ -143,6 +143,9 @@ def step_of(make_layer, place):
     "make_layer", [Counter, batch_norm, spectral, pytest.param(dropout, marks=pytest.mark.keras_3)]
 )
 def test_a_layer_does_what_it_does_eagerly_wherever_it_is_called(make_layer, place, tmp_path):
+    is_traced = place in (in_a_function_called_twice, in_a_functional_model)
+    if HAS_ESTIMATOR and make_layer is spectral and is_traced:
+        pytest.skip("eager Keras 2.15 cannot trace this layer, so there is nothing to compare with")
     assert_as_eager(step_of(make_layer, place), BATCHES, tmp_path, NATIVE)
 
 

@@ -72,6 +72,7 @@ def keras_step(model, optimizer, ids, labels):
 
 @pytest.mark.parametrize("route", ["head", "own_step"])
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.slow
 def test_every_optimizer_is_as_eager_across_a_restart(name, route, tmp_path):
     model, optimizer = body(), MAKERS[name]()
     expected = [float(keras_step(model, optimizer, tf.constant(IDS), Y)[0]) for _ in range(5)]

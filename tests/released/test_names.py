@@ -59,3 +59,19 @@ def test_public_names_import_from_their_released_modules():
     for path, module in RELEASED["modules"].items():
         name = path.rpartition(".")[2]
         assert getattr(importlib.import_module(module), name) is operator.attrgetter(path)(eh)
+
+
+# These held the guessing that `keras_graph`, `optimizers` and `validation` have replaced.
+DISSOLVED = {
+    "compat.keras_layers",
+    "runner.arguments",
+    "runner.keras_graphs",
+    "specs.optimizers",
+    "specs.updates",
+}
+
+
+def test_the_released_modules_import():
+    for module in RELEASED["contents"]:
+        if (path := module.removeprefix("estimator_heads.")) not in DISSOLVED:
+            assert importlib.import_module(module) is operator.attrgetter(path)(eh)

@@ -51,6 +51,7 @@ def build(case, mode, names, wrap=True, **options):
 
 @needs_gpu_kernels
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+@pytest.mark.slow
 def test_every_op_on_a_gpu_has_a_kernel_and_no_strings(case):
     for mode in MODES:
         _, ops = build(case, mode, GPUS[:2], aggregation_device=GPUS[0])
@@ -85,6 +86,7 @@ def test_bad_devices_are_refused(names):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_one_device_adds_no_op_and_more_add_linearly(mode):
     def types(towers, wrap=True):
         return [op.type for op in build(MULTI_CLASS, mode, GPUS[:towers], wrap)[1]]

@@ -97,6 +97,7 @@ def test_the_real_run_config_is_accepted(tmp_path):
 
 @pytest.mark.skipif("CURRENT_STACK_PYTHON" not in os.environ, reason="needs CURRENT_STACK_PYTHON")
 @pytest.mark.parametrize("legacy_keras", ["0", "1"])
+@pytest.mark.slow
 def test_a_model_dir_of_2_15_resumes_on_the_current_stack(tmp_path, legacy_keras):
     from tests.runner import old_program
 

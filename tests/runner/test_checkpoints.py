@@ -103,6 +103,7 @@ def test_nan_stops_training_and_spares_the_only_checkpoint(tmp_path, fault):
     assert estimator.get_variable_value("w") == 0.75
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_while_it_saves_can_always_resume(tmp_path):
     """The child saves without pause, so a snapshot of it is what a kill at that moment leaves."""
     program = (

@@ -21,6 +21,7 @@ def reach(task, directory, name):
     task.wait_until((directory / f"{name}-{task.process.pid}").exists)
 
 
+@pytest.mark.slow
 def test_parameter_server_cluster_survives_a_killed_worker(tmp_path):
     for name in ("chief", "worker"):
         (tmp_path / f"hold-{name}").touch()
@@ -53,6 +54,7 @@ def test_parameter_server_cluster_survives_a_killed_worker(tmp_path):
     assert evaluated["results"]["loss"] == pytest.approx(5 * (2 - weight) ** 2, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_synchronous_workers_resume_after_a_kill(tmp_path):
     # A strategy made in graph mode leaves the server to the runner. Each stack tries one way.
     scenario = "synchronous_graph" if HAS_ESTIMATOR else "synchronous"

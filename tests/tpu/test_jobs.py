@@ -199,6 +199,7 @@ def test_a_job_without_a_tpu(export_to_tpu, tmp_path):
     assert ({"serve", "tpu"} in tags) == export_to_tpu
 
 
+@pytest.mark.slow
 def test_the_example_job(tmp_path):
     command = [
         sys.executable,

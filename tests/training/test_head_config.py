@@ -203,6 +203,7 @@ np.savez(sys.argv[2], *model.get_weights(), loss=loss, step=model.optimizer.iter
 
 
 @pytest.mark.tf_keras
+@pytest.mark.slow
 def test_training_goes_on_in_a_new_process(tmp_path):
     """Equal weights need Adam's moments, and the biases to still be spared their decay."""
     body = keras.Sequential([keras.layers.Dense(4, bias_initializer="ones"), keras.layers.Dense(2)])

@@ -130,6 +130,7 @@ print(*model.signatures["predict"](word=tf.constant([["B"], ["?"]]))["prediction
 
 
 @pytest.mark.tf_keras
+@pytest.mark.slow
 def test_lookup_tables_load_without_this_package(tmp_path):
     """One table is the receiver's, and one a layer's, from a file that is then removed."""
     (tmp_path / "words").write_text("a\nb\n")

@@ -29,6 +29,7 @@ both_routes = pytest.mark.parametrize("route", ROUTES)
 
 @pytest.mark.tf_keras
 @both_routes
+@pytest.mark.slow
 def test_replicas_match_one_device_on_odd_batches(route):
     """Batches of 7 split unevenly in three, and the last, of 1, leaves two replicas empty."""
     arrays, reference = data(22), Reference(l2=0.1, activity=0.05, clip=0.3)
@@ -72,6 +73,7 @@ def test_each_step_on_replicas_logs_the_whole_batch():
 
 
 @both_routes
+@pytest.mark.slow
 def test_replicas_build_a_body_and_read_words(route):
     x, labels, _ = data(45)
     words = np.where(labels["b"] > 0, "up", "down")
@@ -132,6 +134,7 @@ def policy():
         (ROUTES[0], "mixed_bfloat16", 1),
     ],
 )
+@pytest.mark.slow
 def test_mixed_precision(route, name, replicas, policy):
     """Weights of 1e-8 give gradients that float16 rounds to 0 unless the loss is scaled."""
     policy(name)

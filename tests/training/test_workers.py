@@ -11,6 +11,7 @@ from tests.stacks import KERAS_3
 from tests.training.models import Reference, assert_holds, data, written
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_device_across_a_kill(tmp_path):
     """Batches of 7 split unevenly, and the last, of 1, leaves a worker without rows."""
     with Cluster(tmp_path, worker=2) as cluster:

@@ -1,0 +1,158 @@
+"""Each private name of TensorFlow and Keras that the library leans on is still there.
+
+A failure here names what a new release has changed. The other tests show what that breaks.
+"""
+
+import importlib
+import inspect
+import re
+
+import pytest
+import tensorflow as tf
+
+from estimator_heads.compat import patching
+from tests import graphs
+from tests.graphs import v1
+from tests.stacks import HAS_ESTIMATOR, KERAS_3, ROOT
+
+pytestmark = pytest.mark.tf_keras
+optimizers = tf.keras.optimizers
+KERAS = tf.keras.layers.Layer.__module__.partition(".")[0]
+
+
+def module(path):
+    return lambda: importlib.import_module(path)
+
+
+def keras_module(path):
+    return module(f"{KERAS}.src.{path}")
+
+
+def tf_module(path):
+    return module(f"tensorflow.python.{path}")
+
+
+def layer():
+    (made := tf.keras.layers.Dense(1, kernel_regularizer="l2"))(tf.ones([1, 1]))
+    return made
+
+
+def built(make):
+    def make_and_build():
+        optimizer = make()
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        optimizer.build(layer().weights)
+        return optimizer
+
+    return make_and_build
+
+
+def compiled_model():
+    (model := tf.keras.Sequential([tf.keras.layers.Dense(1)])).compile()
+    return model
+
+
+def op():
+    return tf.Graph().create_op("NoOp", [], [])
+
+
+def branch_attributes():
+    with graphs.new_graph() as graph:
+        variable = tf.Variable(1.0)
+        tf.cond(variable > 0, lambda: variable * 1, lambda: variable * 2)
+    return next(each for each in graph.get_operations() if each.type == "If").node_def.attr
+
+
+def source_of(get):
+    return lambda: inspect.getsource(inspect.unwrap(get()))
+
+
+averaging = built(lambda: optimizers.SGD(use_ema=True))
+scheduled = lambda: optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 1, 0.5))  # noqa: E731
+cross_shard = lambda: v1.tpu.CrossShardOptimizer(v1.train.AdamOptimizer())  # noqa: E731
+
+# What has the names: an object, a mapping, or the source of a function that uses them.
+EVERYWHERE = [
+    (tf.Graph, "_add_control_dependencies _get_function experimental_acd_manager"),
+    (tf.Graph, "_get_control_flow_context _set_control_flow_context _unsafe_unfinalize"),
+    (tf.Graph, "_is_loss_scaled_by_optimizer"),
+    (lambda: tf.__internal__.FuncGraph("body"), "_add_scope_exit_callback"),
+    (op, "_add_control_input _update_input _get_control_flow_context"),
+    (branch_attributes, "_read_only_resource_inputs"),
+    (lambda: tf.Tensor, "_USE_EQUALITY"),
+    (lambda: tf.Variable(1.0), "_constraint"),
+    (lambda: v1.train.Saver([tf.Variable(1.0)]), "_var_list"),
+    (lambda: v1.train.CheckpointSaverHook("unused", 1), "_listeners"),
+    (cross_shard, "_opt _group_assignment"),
+    (tf.distribute.get_strategy, "_scale_loss_for_estimator_enabled"),
+    (source_of(tf_module("distribute.collective_all_reduce_strategy")), "_std_server_started"),
+    (tf_module("tpu.tpu_system_metadata"), "_query_tpu_system_metadata"),
+    (tf_module("ops.summary_ops_v2"), "_summary_state"),
+    (layer, "_losses _flatten_layers"),
+    (averaging, "_iterations _learning_rate _model_variables_moving_average _use_weight_decay"),
+    (averaging, "_exclude_from_weight_decay"),
+    (compiled_model, "_jit_compile"),
+    (source_of(lambda: type(compiled_model()).fit), "_use_cached_eval_dataset"),
+]
+IN_KERAS_3 = [
+    (lambda: layer().kernel, "_value"),
+    (layer, "_trainable_variables"),
+    (averaging, "_trainable_variables _all_reduce_sum_gradients _is_excluded_from_weight_decay"),
+    (compiled_model, "_maybe_symbolic_build _get_metrics_result_or_logs"),
+    (lambda: tf.keras.metrics.Accuracy(), "_direction"),
+    (lambda: keras_module("backend")().name_scope("a"), "_tf_name_scope name"),
+    (
+        source_of(keras_module("random.seed_generator")),
+        "python_random.randint global_seed_generator",
+    ),
+    (source_of(keras_module("utils.naming")), "object_name_uids"),
+    (keras_module("backend.common.global_state"), "GLOBAL_STATE_TRACKER"),
+    (keras_module("backend.common.stateless_scope"), "in_stateless_scope"),
+    (keras_module("trainers.compile_utils"), "MetricsList"),
+]
+IN_KERAS_2 = [
+    (layer, "_callable_losses"),
+    (scheduled, "_current_learning_rate _build_learning_rate"),
+    (built(lambda: optimizers.Nadam()), "_u_product_counter"),
+    (lambda: optimizers.legacy.SGD(), "_hyper _iterations"),
+    (compiled_model, "_validate_and_get_metrics_result"),
+    (lambda: keras_module("backend")().RandomGenerator, "_create_seed"),
+    (source_of(keras_module("saving.legacy.save")), "tracking.streaming_restore"),
+]
+IN_THE_REAL_ESTIMATOR = [
+    (lambda: tf.estimator.Estimator(lambda features: None), "_model_fn _call_model_fn")
+]
+HERE = EVERYWHERE + (IN_KERAS_3 if KERAS_3 else IN_KERAS_2) + IN_THE_REAL_ESTIMATOR * HAS_ESTIMATOR
+
+
+@pytest.mark.parametrize(
+    ("get", "name"),
+    [pytest.param(get, name, id=name) for get, names in HERE for name in names.split()],
+)
+def test_the_name_is_still_there(get, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    holder = get()
+    is_searched = isinstance(holder, str) or hasattr(holder, "GetEntryClass")
+    found = name in holder if is_searched else hasattr(holder, name)
+    assert found, f"{name} is gone from this TensorFlow or Keras. See estimator_heads/compat/."
+
+
+def test_every_private_name_in_the_source_is_listed_here():
+    everything = EVERYWHERE + IN_KERAS_3 + IN_KERAS_2 + IN_THE_REAL_ESTIMATOR
+    listed = {name for _, names in everything for name in names.split()}
+    package = ROOT / "estimator_heads"
+    files = [*package.glob("compat/*.py"), *package.glob("keras_graph/*.py")]
+    source = "".join(file.read_text() for file in files)
+    used = set(re.findall(r"(?<!self)(?<!step)[.\"](_[a-zA-Z]\w+)", source))
+    ours = set(re.findall(r"(?:def |class |^)(_\w+)", source, re.MULTILINE)) - listed
+    assert len(used) > 30
+    assert used - listed - ours - {"_class", "_replace"} == set()
+
+
+def test_the_architecture_page_lists_all_that_importing_changes():
+    page = (ROOT / "docs/architecture.md").read_text()
+    section = page[page.index("## What importing changes") :]
+    assert len(patching.PATCHES) > 20
+    assert {
+        name for _, name in patching.PATCHES if not re.search(rf"[`.]{name}`", section)
+    } == set()
