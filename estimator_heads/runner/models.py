@@ -76,5 +76,7 @@ def warm_source(settings: WarmStartSettings) -> str:
 
 def _device_setter(config: RunConfig) -> Callable[[tf.Operation], str] | None:
     task = f"/job:{config.task_type}/task:{config.task_id}"
-    setter = tf.compat.v1.train.replica_device_setter(config.num_ps_replicas, worker_device=task)
-    return setter  # type: ignore[no-any-return]
+    setter: Callable[[tf.Operation], str] | None = tf.compat.v1.train.replica_device_setter(
+        config.num_ps_replicas, worker_device=task
+    )
+    return setter
