@@ -1,7 +1,7 @@
 """Questions about the data flow of a graph that is being built."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import tensorflow as tf
 
@@ -42,8 +42,10 @@ def descendants(
 
 def ops_of(structure: object) -> list[tf.Operation]:
     """The ops that give the tensors in any nesting. Whatever belongs to no graph is left out."""
-    if isinstance(structure, dict):  # `tf.nest` sorts keys, which may mix tuples and strings.
-        return ops_of(list(structure.values()))
+    if isinstance(structure, Mapping | list | tuple):
+        # Not `tf.nest`, which sorts a dict's keys. A MultiHead's may mix tuples and strings.
+        entries = structure.values() if isinstance(structure, Mapping) else structure
+        return [op for entry in entries for op in ops_of(entry)]
     ops = []
     for leaf in tf.nest.flatten(structure):
         if isinstance(leaf, tf.Operation):
