@@ -11,6 +11,9 @@ from estimator_heads.type_aliases import Fetch
 CALLS = {"Case", "If", "StatefulPartitionedCall", "While"}
 """The ops that run functions which can use variables."""
 
+VARIABLES = {"VarHandleOp", "VariableV2"}
+"""The ops that own a variable."""
+
 _PASSES_A_HANDLE = {"Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "TPUReplicatedInput"}
 _WRITES = ("Assign", "Apply", "SparseApply", "Scatter")
 

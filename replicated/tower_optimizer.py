@@ -41,7 +41,7 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     def _adapter(self) -> optimizers.Adapter:
         if self._graph is not tf.compat.v1.get_default_graph():
             with _leading():
-                self._graph_adapter = keras_graph.adapter_for("TowerOptimizer", self._given)
+                self._graph_adapter = keras_graph.shared_adapter("TowerOptimizer", self._given)
             self._graph = tf.compat.v1.get_default_graph()
         return self._graph_adapter
 

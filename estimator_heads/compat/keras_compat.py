@@ -54,8 +54,8 @@ def variable_name(variable: Variable) -> str:
 
 
 def own_weights(layer: Layer) -> list[Variable]:
-    """The weights of a Keras 3 layer that a constraint can apply to, without its sublayers'."""
-    return list(layer._trainable_variables)
+    """The weights that a layer trains unless it is frozen, without its sublayers'."""
+    return list(layer._trainable_variables if is_keras_3(layer) else layer._trainable_weights)
 
 
 def layers_within(layer: Layer) -> list[Layer]:

@@ -20,22 +20,28 @@ from estimator_heads.keras_graph import patches
 from estimator_heads.keras_graph.completion import building_a_model, completed, with_updates
 from estimator_heads.keras_graph.layers import (
     layer_state,
+    record_loss,
     trainable_variables,
     warn_of_dropped_penalties,
 )
 from estimator_heads.keras_graph.metrics import evaluation_pairs
-from estimator_heads.keras_graph.optimizer_steps import adapter_for, optimizer_step, taking_a_step
+from estimator_heads.keras_graph.optimizer_steps import (
+    optimizer_step,
+    shared_adapter,
+    taking_a_step,
+)
 from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
 
 __all__ = [
-    "adapter_for",
     "building_a_model",
     "completed",
     "evaluation_pairs",
     "following_the_lead",
     "layer_state",
     "optimizer_step",
+    "record_loss",
+    "shared_adapter",
     "taking_a_step",
     "trainable_variables",
     "warn_of_dropped_penalties",

@@ -38,7 +38,7 @@ def _is_in_eager_code() -> bool:
         return False
     # A Keras optimizer's update is traced as a function. A `train_op_fn` is v1 code.
     is_traced = graph_internals.orders_its_ops(tf.compat.v1.get_default_graph())
-    return is_traced or record.is_running_eager_code()
+    return is_traced or record.is_inside_a_layer()
 
 
 def _looks_for_the_object(module: str, other: object) -> bool:

@@ -44,6 +44,7 @@ class Spec(Protocol):
     predictions: object
     train_op: Fetch | None
     eval_metric_ops: Mapping[str, object]
+    training_chief_hooks: Sequence[Hook]
     training_hooks: Sequence[Hook]
     evaluation_hooks: Sequence[Hook]
     prediction_hooks: Sequence[Hook]
@@ -75,15 +76,15 @@ def with_updates(train_op: Fetch, loss: tf.Tensor, update_ops: object) -> Fetch:
     record = records.current() or Record(tf.compat.v1.get_default_graph())
     outputs = graphs.ops_of([train_op, loss, update_ops])
     # Whether anyone reads a metric is known only once the `model_fn` has returned.
-    step = writes.Step(record, outputs, is_wanted=lambda metric: False, with_update_ops=True)
+    run = writes.Run(record, outputs, is_wanted=lambda metric: False, with_update_ops=True)
     given = [
         update
         for update in tf.nest.flatten(update_ops)
-        if update is not None and not any(map(step.tower_of, graphs.ops_of(update)))
+        if update is not None and not any(map(run.tower_of, graphs.ops_of(update)))
     ]
-    done = ordering.put_in_order(record, step)
-    dangling = [op for write, op in done.items() if write not in step.needed]
-    return graphs.after(train_op, [*given, *step.update_ops, *dangling])
+    done = ordering.put_in_order(record, run)
+    dangling = [op for write, op in done.items() if write not in run.needed]
+    return graphs.after(train_op, [*given, *run.update_ops, *dangling])
 
 
 def completed(spec: _Spec) -> _Spec:
@@ -98,14 +99,14 @@ def completed(spec: _Spec) -> _Spec:
     head_updates = [m.updates for m, _ in record.results if isinstance(m, RunningMetric)]
     outputs = [spec.loss, spec.predictions, results, record.summaries]
     outputs += [spec.train_op, tf.compat.v1.get_collection(_KEYS.SUMMARIES)] if training else []
-    step = writes.Step(record, graphs.ops_of(outputs), is_wanted)
-    start_values.keep_setup_writes(record, step)
-    step.include_metric_updates(head_updates)
+    run = writes.Run(record, graphs.ops_of(outputs), is_wanted)
+    start_values.keep_setup_writes(record, run)
+    run.include_metric_updates(head_updates)
     if not training:
-        fetches = [*ordering.put_in_order(record, step).values(), *record.summaries]
+        fetches = [*ordering.put_in_order(record, run).values(), *record.summaries]
         field = "evaluation_hooks" if record.mode == "eval" else "prediction_hooks"
         return _with_hook(spec, field, fetches)
-    train_op = _complete_train_op(record, step, spec.train_op)
+    train_op = _complete_train_op(record, run, spec)
     spec = spec if train_op is spec.train_op else spec._replace(train_op=train_op)
     return _with_hook(spec, "training_hooks", record.summaries)
 
@@ -122,31 +123,38 @@ def _with_hook(spec: _Spec, field: str, fetches: Sequence[Fetch]) -> _Spec:
     return spec._replace(**{field: [*getattr(spec, field), RunWithEachStep(fetches)]})
 
 
-def _complete_train_op(record: Record, step: writes.Step, train_op: Fetch) -> Fetch:
-    _warn_of_frozen_variables(record, step)
-    # A step that the program holds on to is for a hook to run, as in a GAN.
-    is_for_a_hook = any(map(optimizer_steps.is_kept_by_the_program, record.optimizer_steps))
-    if step.has_left_out_steps() and not step.trains() and not is_for_a_hook:
-        validation.warn(
-            "The train_op includes no optimizer's step, so those that Keras optimizers built are "
-            "run with it. Make what apply_gradients returns a part of the train_op."
-        )
-        step.include_optimizer_steps()
-    done = ordering.put_in_order(record, step)
+def _complete_train_op(record: Record, run: writes.Run, spec: Spec) -> Fetch:
+    train_op = spec.train_op
+    _warn_of_frozen_variables(record, run)
+    if run.has_left_out_steps() and not run.trains():
+        _settle_left_out_steps(record, run, spec)
+    done = ordering.put_in_order(record, run)
     running = graphs.ancestors(graphs.ops_of(train_op))
     missing = [op for write, op in done.items() if write not in running and op not in running]
     # Keras's optimizers know nothing of the global step, without which training never ends.
     global_step = tf.compat.v1.train.get_global_step()
     written = {owner for op in running.union(done) for owner in graphs.written_variables(op)}
-    if step.has_programs_steps() and graphs.parts(global_step)[0].op not in written:
+    if run.has_direct_steps() and graphs.parts(global_step)[0].op not in written:
         with tf.control_dependencies([train_op, *missing]):
             missing = [tf.group(global_step.assign_add(1))]
     return graphs.after(train_op, missing) if missing else train_op
 
 
-def _warn_of_frozen_variables(record: Record, step: writes.Step) -> None:
-    frozen = set(graphs.ops_of([v for v in layers.frozen_variables(record) if v.trainable]))
-    if frozen and (trained := frozen & step.trained_variables()):
+def _settle_left_out_steps(record: Record, run: writes.Run, spec: Spec) -> None:
+    """A step that the program holds on to may be for a hook to run, as in a GAN."""
+    problem = "The train_op includes no optimizer's step, so those that Keras optimizers built are"
+    remedy = "Make what apply_gradients returns a part of the train_op."
+    has_hooks = bool(spec.training_hooks or spec.training_chief_hooks)
+    if has_hooks and any(map(optimizer_steps.is_kept_by_the_program, record.optimizer_steps)):
+        validation.warn(f"{problem} left to the hooks. If no hook runs them: {remedy}")
+    else:
+        validation.warn(f"{problem} run with it. {remedy}")
+        run.include_optimizer_steps()
+
+
+def _warn_of_frozen_variables(record: Record, run: writes.Run) -> None:
+    frozen = set(graphs.ops_of(layers.always_frozen_variables(record)))
+    if frozen and (trained := frozen & run.trained_variables()):
         validation.warn(
             f"The train_op trains {sorted(op.name for op in trained)}, whose layers are frozen. "
             "Give the optimizer the model's trainable_weights, or pass it to a head."

@@ -13,7 +13,7 @@ import tensorflow as tf
 from estimator_heads import graphs
 from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.keras_graph import record as records
-from estimator_heads.keras_graph import start_values
+from estimator_heads.keras_graph import spans, start_values
 from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.type_aliases import TensorLike
 
@@ -56,10 +56,12 @@ def restore_in_keras_session(
 ) -> None:
     """Wraps the function with which `load_weights` reads a TensorFlow checkpoint."""
     record = records.in_a_model_fn()
-    original(status, session if record is None or session is None else _Witness(record, session))
+    original(
+        status, session if record is None or session is None else _RecordingSession(record, session)
+    )
 
 
-class _Witness:
+class _RecordingSession:
     """Stands in for Keras's session, and notes the values that restore ops give to variables."""
 
     def __init__(self, record: Record, session: tf.compat.v1.Session) -> None:
@@ -80,6 +82,24 @@ def watch_new_variable(original: Function, /, *args: object, **kwargs: object) -
     if isinstance(variable, tf.Variable) and records.in_a_model_fn() is not None:
         patch_object(variable, "assign", functools.partial(_assign, variable))
     return variable
+
+
+def watch_learning_rate(original: Function, /, *args: object, **kwargs: object) -> object:
+    """Wraps the method that makes an optimizer's rate, whose setter drops the op that it builds."""
+    rate = watch_new_variable(original, *args, **kwargs)
+    if isinstance(rate, tf.Variable) and records.in_a_model_fn() is not None:
+        patch_object(rate, "assign", functools.partial(_assign_in_each_step, rate))
+    return rate
+
+
+def _assign_in_each_step(
+    variable: tf.Variable, original: Function, value: TensorLike, *args: object, **kwargs: object
+) -> object:
+    record = records.current()
+    if record is None or start_values.is_start_value(record, variable, value):
+        return original(value, *args, **kwargs)
+    with spans.recording(record, Activity.CALL):
+        return original(value, *args, **kwargs)
 
 
 def _assign(

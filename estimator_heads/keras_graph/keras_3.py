@@ -25,6 +25,7 @@ def assign(original: Function, variable: Variable, value: TensorLike) -> TensorL
         return value
     if records.activity.get() not in (None, Activity.OPTIMIZER_STEP):
         return original(variable, value)
+    record.assigned_directly.update(graphs.ops_of(tf_variable(variable)))
     with spans.recording(record, Activity.CALL):
         return original(variable, value)
 

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -19,6 +19,7 @@ from estimator_heads.type_aliases import Layer, Variable
 _ACTIVITIES = {
     "build": Activity.SETUP,
     "set_weights": Activity.SETUP,
+    "load_weights": Activity.SETUP,
     "load_own_variables": Activity.SETUP,
     "reset_state": Activity.RESET,
     "reset_states": Activity.RESET,
@@ -28,13 +29,28 @@ _ACTIVITIES = {
 def watch_new_layer(original: Function, kind: type, /, *args: object, **kwargs: object) -> Layer:
     """Wraps `Layer.__new__`. Subclasses override these methods, so each object's are wrapped."""
     layer = original(kind, *args, **kwargs)
-    if records.current() is not None and not keras_compat.is_keras(layer, "Metric"):
+    if (record := records.current()) is not None and not keras_compat.is_keras(layer, "Metric"):
+        record.layers[id(layer)] = layer
         watch_methods(layer)
         if hasattr(layer, "adapt"):
             patch_object(layer, "adapt", _adapt)
         if name := _method_that_may_branch(layer):
             patch_object(layer, name, _with_autograph)
     return layer
+
+
+def shallow_copy(layer: Layer) -> Layer:
+    """Keras 2's `Layer.__copy__`. The default would share the original's wrapped methods."""
+    make: Callable[[type], Layer] = type(layer).__new__
+    copy = make(type(layer))
+    own = {name: each for name, each in vars(copy).items() if isinstance(each, types.MethodType)}
+    vars(copy).update(vars(layer), **own)
+    return copy
+
+
+def record_loss(original: Function, /, *args: object, **kwargs: object) -> object:
+    """Wraps `Loss.__call__`, so that a loss may compare values as it does eagerly."""
+    return _record_as(Activity.CALL, original, *args, **kwargs)
 
 
 def watch_methods(owner: object) -> None:
@@ -58,6 +74,8 @@ def record_call(original: Function, layer: Layer, /, *args: object, **kwargs: ob
     if (record := records.current()) is None:
         return original(layer, *args, **kwargs)
     record.layers[id(layer)] = layer
+    was_trainable = record.called_while_trainable.get(id(layer), False)
+    record.called_while_trainable[id(layer)] = was_trainable or layer.trainable
     if not replicas.current().leads and getattr(layer, "stateful", False):
         validation.warn(
             f"The stateful layer {layer.name!r} keeps one state, which all towers start from and "
@@ -103,9 +121,17 @@ def frozen_variables(record: Record) -> list[tf.Variable]:
     """The variables that layers say not to train. The graph may still list them as trainable."""
     layers = _built_layers(record)
     frozen = [weight for layer in layers for weight in layer.non_trainable_weights]
+    for layer in record.layers.values():  # A model that is used through other methods is not built.
+        frozen += [] if getattr(layer, "trainable", True) else keras_compat.own_weights(layer)
     # Keras 2 does not count the state of a stateful RNN among its weights.
     states = tf.nest.flatten([getattr(layer, "states", []) for layer in layers])
     return [tf_variable(each) for each in (*frozen, *states) if tf.is_tensor(each)]
+
+
+def always_frozen_variables(record: Record) -> list[tf.Variable]:
+    """Those of layers that were frozen in every call. A GAN freezes a layer between two steps."""
+    layers = [record.layers[key] for key, was in record.called_while_trainable.items() if not was]
+    return [tf_variable(weight) for layer in layers for weight in keras_compat.own_weights(layer)]
 
 
 def layer_state() -> set[tf.Operation]:
@@ -131,7 +157,8 @@ def warn_of_dropped_penalties(owner: str) -> None:
     dropped = [
         layer.name
         for layer in _built_layers(record)
-        if id(layer) not in followers
+        if id(layer) in record.called_while_trainable
+        and id(layer) not in followers
         and keras_compat.has_own_penalties(layer)
         and not any(op.outputs[0].consumers() for op in record.penalties.get(id(layer), ()))
     ]
@@ -143,7 +170,7 @@ def warn_of_dropped_penalties(owner: str) -> None:
 
 
 def _built_layers(record: Record) -> list[Layer]:
-    return [layer for layer in record.layers.values() if layer.built]
+    return [layer for layer in record.layers.values() if getattr(layer, "built", False)]
 
 
 def _share_constraints(layer: Layer) -> None:

@@ -64,8 +64,8 @@ def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, lis
         if id(span.owner) in record.evaluated and span.activity is Activity.METRIC_UPDATE
         for op in span.inputs
     ]
-    step = writes.Step(record, arguments)
-    done = ordering.put_in_order(record, step)
+    run = writes.Run(record, arguments)
+    done = ordering.put_in_order(record, run)
     updates = {}
     for metric in metrics:
         for variable in variables_of(metric):
@@ -74,7 +74,7 @@ def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, lis
         updates[id(metric)] = [
             finished
             for write, finished in done.items()
-            if step.writes[write].owner is metric
+            if run.writes[write].owner is metric
             or owned.intersection(graphs.written_variables(write))
         ]
     return updates

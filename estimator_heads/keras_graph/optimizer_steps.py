@@ -13,20 +13,15 @@ from estimator_heads.compat.patching import Function
 from estimator_heads.distribute import mean_losses
 from estimator_heads.keras_graph import averages, layers, spans
 from estimator_heads.keras_graph import record as records
-from estimator_heads.keras_graph.record import Activity, OptimizerStep, Record
+from estimator_heads.keras_graph.record import Activity, Record, ReturnedStep
 from estimator_heads.optimizers import Adapter, settings
 from estimator_heads.type_aliases import GradientPairs, Optimizer, Optimizers
 
 
-def adapter_for(owner: str, optimizer: Optimizers) -> Adapter:
-    """`optimizers.adapter_for`, once in each graph, so that all uses share the state."""
-    if (record := records.current()) is None:
-        return optimizers.adapter_for(owner, optimizer)
-    if not hasattr(optimizer, "apply_gradients"):  # A function makes a new one each time.
-        return optimizers.adapter_for(owner, optimizer)
-    if id(optimizer) not in record.adapters:
-        record.adapters[id(optimizer)] = optimizer, optimizers.adapter_for(owner, optimizer)
-    return record.adapters[id(optimizer)][1]
+def shared_adapter(owner: str, optimizer: Optimizers) -> Adapter:
+    """An adapter that shares its state with every other use of the optimizer in this graph."""
+    record = records.current()
+    return optimizers.adapter_for(owner, optimizer, None if record is None else record.adapters)
 
 
 @contextlib.contextmanager
@@ -69,14 +64,14 @@ def reroute(
     if graph_internals.orders_its_ops(tf.compat.v1.get_default_graph()):
         with taking_a_step(called=optimizer):
             return original(optimizer, *args, **kwargs)
-    adapter = adapter_for(type(optimizer).__name__, optimizer)
+    adapter = shared_adapter(type(optimizer).__name__, optimizer)
     given = inspect.signature(original).bind(optimizer, *args, **kwargs).arguments
     if "grads" in given:
         variables = given.get("trainable_variables") or keras_optimizers.built_variables(optimizer)
         given["grads_and_vars"] = zip(given["grads"], variables, strict=True)
     # An override that led here must not run twice. Keras 3's `apply_gradients` leads to `apply`.
-    has_yet_to_apply = "grads" not in given and keras_compat.is_keras_3(optimizer)
-    adapter.as_class = type(optimizer) if has_yet_to_apply else kind  # type: ignore[attr-defined]
+    leads_to_apply = "grads" not in given and keras_compat.is_keras_3(optimizer)
+    adapter.resume_at = type(optimizer) if leads_to_apply else kind  # type: ignore[attr-defined]
     pairs = [pair for pair in given["grads_and_vars"] if pair[0] is not None]
     if not pairs:
         raise ValueError(
@@ -86,14 +81,14 @@ def reroute(
     with taking_a_step(called=optimizer):
         update = optimizer_step(adapter, mean_losses.scalable(pairs), None)
     _use_the_built_loss_scale(record, optimizer, adapter)
-    step = OptimizerStep(op=tf.group(update), twin=tf.group(update))
+    step = ReturnedStep(op=tf.group(update), unseen_copy=tf.group(update))
     record.optimizer_steps.append(step)
     return step.op
 
 
-def is_kept_by_the_program(step: OptimizerStep) -> bool:
+def is_kept_by_the_program(step: ReturnedStep) -> bool:
     """Whether the program still holds a step after its `model_fn` returned, as a hook would."""
-    return sys.getrefcount(step.op) > sys.getrefcount(step.twin)
+    return sys.getrefcount(step.op) > sys.getrefcount(step.unseen_copy)
 
 
 def watch_new_optimizer(

@@ -13,29 +13,29 @@ import tensorflow as tf
 from estimator_heads import graphs, validation
 from estimator_heads.compat import graph_internals
 from estimator_heads.keras_graph.record import Activity, Record
-from estimator_heads.keras_graph.writes import Step
+from estimator_heads.keras_graph.writes import Run
 
 _TAKES_A_BATCH = ("IteratorGetNext", "OptionalGetValue", "QueueDequeue")
 
 
-def put_in_order(record: Record, step: Step) -> dict[tf.Operation, tf.Operation]:
+def put_in_order(record: Record, run: Run) -> dict[tf.Operation, tf.Operation]:
     """Orders a step's writes and reads. Returns the op to run for each of the writes."""
-    if not step.writes:
+    if not run.writes:
         return {}
-    running = step.needed | graphs.ancestors(step.writes, stop=step.needed.__contains__)
+    running = run.needed | graphs.ancestors(run.writes, stop=run.needed.__contains__)
     batches = [op for op in running if _takes_a_batch(op)]
-    edges = _Edges(record, step)
-    handles = {handle.ref() for op in step.writes for handle in graphs.written_handles(op)}
-    for handle in sorted((each.deref() for each in handles), key=lambda h: step.position[h.op]):
-        accesses = graphs.accesses(handle) & (running | step.left_to_the_lead)
-        writes, reads = _in_turns(step, handle, accesses)
-        # A write that needs no input would be made once more, in the run that finds the input over.
-        edges.add(writes[0], [op for op in batches if step.position[op] < step.position[writes[0]]])
+    edges = _Edges(record, run)
+    handles = {handle.ref() for op in run.writes for handle in graphs.written_handles(op)}
+    for handle in sorted((each.deref() for each in handles), key=lambda h: run.position[h.op]):
+        accesses = graphs.accesses(handle) & (running | run.left_to_the_lead)
+        writes, reads = _writes_and_reads(run, handle, accesses)
+        # The last run fails at the end of the input. Until it has a batch, it must write nothing.
+        edges.add(writes[0], [op for op in batches if run.position[op] < run.position[writes[0]]])
         for turn, write in enumerate(writes):
             edges.add(write, [op for op in reads[turn] if op in running] + writes[:turn][-1:])
             for read in reads[turn + 1]:
                 edges.add(read, [write])
-    done = {write: _runnable_from_here(record, write) for write in step.writes}
+    done = {write: _runnable_from_here(record, write) for write in run.writes}
     return {write: op for write, op in done.items() if op is not None}
 
 
@@ -43,33 +43,33 @@ def _takes_a_batch(op: tf.Operation) -> bool:
     return bool(op.type.startswith(_TAKES_A_BATCH) and not op.type.endswith("AsOptional"))
 
 
-def _in_turns(
-    step: Step, handle: tf.Tensor, accesses: Iterable[tf.Operation]
+def _writes_and_reads(
+    run: Run, handle: tf.Tensor, accesses: Iterable[tf.Operation]
 ) -> tuple[list[tf.Operation], dict[int, list[tf.Operation]]]:
     """A variable's writes in order, and its reads by how many of those writes they come after.
 
-    Where another tower would have made its second write, its reads see the lead's second write.
+    Other towers make no writes. A read that follows two of theirs goes after the lead's second.
     """
     writes, reads = [], collections.defaultdict(list)
-    left_to_the_lead: collections.Counter[range | None] = collections.Counter()
-    for op in sorted(accesses, key=step.position.__getitem__):
+    skipped: collections.Counter[range | None] = collections.Counter()
+    for op in sorted(accesses, key=run.position.__getitem__):
         is_a_write = any(written is handle for written in graphs.written_handles(op))
-        if is_a_write and op in step.writes:
+        if is_a_write and op in run.writes:
             writes.append(op)
             continue
-        tower = step.tower_of(op)
+        tower = run.tower_of(op)
         if not is_a_write or op.type in graphs.CALLS:
-            reads[len(writes) + left_to_the_lead[tower]].append(op)
-        if is_a_write and op in step.left_to_the_lead and tower is not None:
-            left_to_the_lead[tower] += 1
+            reads[len(writes) + skipped[tower]].append(op)
+        if is_a_write and op in run.left_to_the_lead and tower is not None:
+            skipped[tower] += 1
     return writes, reads
 
 
 class _Edges:
     """Adds control edges, except those that an optimizer's own ops make needless."""
 
-    def __init__(self, record: Record, step: Step) -> None:
-        self._record, self._step = record, step
+    def __init__(self, record: Record, run: Run) -> None:
+        self._record, self._run = record, run
         self._before_optimizers: dict[int, set[tf.Operation]] = {}
 
     def add(self, op: tf.Operation, earlier: Iterable[tf.Operation]) -> None:
@@ -80,24 +80,24 @@ class _Edges:
                     graph_internals.add_control_input(_started(self._record, op), seen)
 
     def _is_ordered_already(self, earlier: tf.Operation, later: tf.Operation) -> bool:
-        span = self._step.writes.get(later) or self._step.writes.get(earlier)
+        """Whether `later` is an optimizer's op, and `earlier` is another or leads to its loss."""
+        span = self._run.writes.get(later) or self._run.writes.get(earlier)
         if span is None or span.activity is not Activity.OPTIMIZER_STEP:
             return False
         inside = range(span.start, span.stop or span.start)
-        if self._step.position[later] not in inside:
+        if self._run.position[later] not in inside:
             return False
         if id(span) not in self._before_optimizers:
             self._before_optimizers[id(span)] = graphs.ancestors(span.inputs)
-        return (
-            self._step.position[earlier] in inside or earlier in self._before_optimizers[id(span)]
-        )
+        return self._run.position[earlier] in inside or earlier in self._before_optimizers[id(span)]
 
 
 def _started(record: Record, op: tf.Operation) -> tf.Operation:
     """An op to delay in place of `op`.
 
-    TensorFlow drops a call's control input if a data input implies it, and then inlines the call,
-    whose writes may not use that data. It never drops an assertion.
+    A call cannot be delayed directly. TensorFlow removes a control input that a data input seems
+    to imply, and then inlines the call, which frees the writes that do not use that data. So the
+    call waits for an assertion, which is never removed, and the assertion waits for the rest.
     """
     if op.type not in graphs.CALLS:
         return op

@@ -42,6 +42,7 @@ def _patch_keras(keras: types.ModuleType) -> None:
     patch(keras.layers.Layer, "__call__", layers.record_call)
     patch(keras.layers.Layer, "losses", layers.record_penalties)
     patch(keras.metrics.Metric, "__new__", metrics.watch_new_metric)
+    patch(keras.losses.Loss, "__call__", layers.record_loss)
     (_patch_keras_3 if hasattr(keras, "ops") else _patch_keras_2)(keras)
 
 
@@ -64,6 +65,7 @@ def _patch_keras_3(keras: types.ModuleType) -> None:
 
 def _patch_keras_2(keras: types.ModuleType) -> None:
     source = functools.partial(keras_compat.source_module, keras)
+    set_for_good(keras.layers.Layer, "__copy__", layers.shallow_copy)
     # In a v1 graph, Keras 2 swaps this class in as the base of its layers.
     v1_layer = source("engine.base_layer_v1").Layer
     patch(v1_layer, "__call__", layers.record_call)
@@ -80,7 +82,7 @@ def _patch_keras_2(keras: types.ModuleType) -> None:
     patch(tracking, "streaming_restore", keras_2.restore_in_keras_session)
     patch(backend.RandomGenerator, "_create_seed", seeds.seed_from_the_graph)
     optimizer = source("optimizers.optimizer").Optimizer
-    patch(optimizer, "_build_learning_rate", keras_2.watch_new_variable)
+    patch(optimizer, "_build_learning_rate", keras_2.watch_learning_rate)
     _reroute(optimizer, "apply_gradients")
     _reroute(source("mixed_precision.loss_scale_optimizer").LossScaleOptimizerV3, "apply_gradients")
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import numpy.typing as npt
 import tensorflow as tf
 
-from estimator_heads.optimizers import Adapter
+from estimator_heads.compat import graph_internals
+from estimator_heads.optimizers import AdapterCache
 from estimator_heads.type_aliases import KerasMetric, Layer, Optimizer, Variable
 
 # The key is a tuple because a graph exports only those collections that have string keys.
@@ -47,16 +48,16 @@ class Span:
 
 
 @dataclass
-class OptimizerStep:
+class ReturnedStep:
     """What a program's own call of a Keras optimizer returned.
 
     Attributes:
         op: Trains.
-        twin: An op like it that the program never saw. See `is_kept_by_the_program`.
+        unseen_copy: An op like it that the program never saw. See `is_kept_by_the_program`.
     """
 
     op: tf.Operation
-    twin: tf.Operation
+    unseen_copy: tf.Operation
 
 
 @dataclass
@@ -67,6 +68,8 @@ class Record:
 
     mode: str | None = None
     """Set if an Estimator builds the graph."""
+
+    # What ran, and where. See `spans`, `writes` and `ordering`.
 
     spans: dict[tf.Graph, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     """By the graph or function body that holds their ops, in the order in which they began."""
@@ -86,8 +89,13 @@ class Record:
     finished: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     """For a loop, branch or function call, an op that runs once the call has."""
 
+    # Layers and metrics.
+
     layers: dict[int, Layer] = field(default_factory=dict)
-    """Those that were called, by id. They are kept because only they know what is frozen."""
+    """Those that were made or called, by id. Only they know which variables are frozen."""
+
+    called_while_trainable: dict[int, bool] = field(default_factory=dict)
+    """For each layer that was called, by id, whether it was unfrozen in any call."""
 
     penalties: dict[int, list[tf.Operation]] = field(default_factory=dict)
     """What the program got from the `losses` of a layer, or of one around it, by the layer's id."""
@@ -98,8 +106,13 @@ class Record:
     evaluated: set[int] = field(default_factory=set)
     """The ids of the metrics that a spec holds in `eval_metric_ops`."""
 
+    # How a session starts. See `start_values` and `restoring`.
+
     start_values: dict[tf.Tensor, npt.ArrayLike] = field(default_factory=dict)
     """The arrays to feed to initializers, by the tensor that they replace."""
+
+    assigned_directly: set[tf.Operation] = field(default_factory=set)
+    """The ops of the variables that the `model_fn` itself assigns to in each step."""
 
     start_values_set_at: dict[tf.Operation, int] = field(default_factory=dict)
     """By the op of a variable, how many ops the graph had when its start value was last set."""
@@ -114,12 +127,14 @@ class Record:
     """Those that start afresh if a checkpoint lacks them."""
 
     unrestored_variables: list[tf.Variable] = field(default_factory=list)
-    """Those that checkpoints hold for other graphs to read."""
+    """Those that are saved for other graphs to read, and never restored."""
 
-    adapters: dict[int, tuple[Optimizer, Adapter]] = field(default_factory=dict)
-    """Each optimizer with its adapter, by the optimizer's id."""
+    # Optimizers, summaries and seeds.
 
-    optimizer_steps: list[OptimizerStep] = field(default_factory=list)
+    adapters: AdapterCache = field(default_factory=dict)
+    """One adapter for each optimizer, so that all its uses share their state."""
+
+    optimizer_steps: list[ReturnedStep] = field(default_factory=list)
 
     early_loss_scales: list[tuple[Optimizer, tf.Tensor]] = field(default_factory=list)
     """What stands in for the loss scale of an optimizer that is not built yet."""
@@ -130,8 +145,8 @@ class Record:
     seed_sources: dict[int, random.Random] = field(default_factory=dict)
     """By the graph's seed, where the seeds of unseeded layers come from."""
 
-    def is_running_eager_code(self, graph: tf.Graph | None = None) -> bool:
-        """Whether a layer or metric, which may have been written for eager mode, is at work."""
+    def is_inside_a_layer(self, graph: tf.Graph | None = None) -> bool:
+        """Whether a layer, loss or metric is building ops, in this graph or in any."""
         return any(
             span.activity is not Activity.OPTIMIZER_STEP and graph in (None, where)
             for where, span in self.open_spans
@@ -159,12 +174,19 @@ def current() -> Record | None:
     if root is None:
         return None
     if (record := of_graph(root)) is None:
-        root.add_to_collection(_COLLECTION, record := Record(root))
+        # Unlike `add_to_collection`, this works in a graph that is finalized.
+        root.get_collection_ref(_COLLECTION).append(record := Record(root))
     return record
 
 
 def of_graph(graph: tf.Graph) -> Record | None:
     return next((each for each in graph.get_collection(_COLLECTION) if each.graph is graph), None)
+
+
+def is_in_a_loop_or_branch(record: Record) -> bool:
+    """Whether ops are now built where no session can run them alone, as in a function too."""
+    is_in_a_body = tf.compat.v1.get_default_graph() is not record.graph
+    return is_in_a_body or graph_internals.is_in_v1_control_flow()
 
 
 def in_a_model_fn() -> Record | None:

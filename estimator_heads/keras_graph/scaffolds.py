@@ -24,23 +24,37 @@ def local_init_feed_dict(original: Callable[[Scaffold], Feed], scaffold: Scaffol
 
 def init_fn(original: Callable[[Scaffold], InitFn], scaffold: Scaffold) -> InitFn:
     """Wraps the property `Scaffold.init_fn`, which runs only if there is no checkpoint."""
-    record, programs_own = records.current(), original(scaffold)
+    record, given = records.current(), original(scaffold)
     if record is None or not record.start_writes:
-        return programs_own
+        return given
+
+    writes = _not_warm_started(record.graph, record.start_writes)
 
     def write_then_initialize(session: Session) -> None:
         together: dict[tf.Operation, tf.Operation] = {}
-        for variable, write in record.start_writes.items():
+        for variable, write in writes.items():
             # Writes share a run until one of them reads what another has set.
             if not graphs.ancestors(graphs.ops_of(write.inputs[1:])).isdisjoint(together):
                 session.run(list(together.values()))
                 together = {}
             together[variable] = write
         session.run(list(together.values()))
-        if programs_own is not None:
-            programs_own(session)
+        if given is not None:
+            given(session)
 
     return write_then_initialize
+
+
+def _not_warm_started(
+    graph: tf.Graph, writes: Mapping[tf.Operation, tf.Operation]
+) -> dict[tf.Operation, tf.Operation]:
+    """The writes, by variable, less those whose variable has since been given a new initializer."""
+    position = {op: index for index, op in enumerate(graph.get_operations())}
+    variables = [part for each in tf.compat.v1.global_variables() for part in graphs.parts(each)]
+    initialized_at = {each.op: position.get(each.initializer, 0) for each in variables}
+    return {
+        op: write for op, write in writes.items() if position[write] > initialized_at.get(op, 0)
+    }
 
 
 def _with_start_values(feed: Feed, variables: Sequence[tf.Variable]) -> Feed:

@@ -28,7 +28,7 @@ def recording(
     record.spans[graph].append(span)
     _await_enclosing_bodies(record, graph)
     record.open_spans.append((graph, span))
-    graph_internals.order_ops_of_new_bodies(graph, record.is_running_eager_code(graph))
+    graph_internals.order_ops_of_new_bodies(graph, record.is_inside_a_layer(graph))
     token = records.activity.set(activity)
     try:
         yield span
@@ -36,7 +36,7 @@ def recording(
         records.activity.reset(token)
         span.stop = graph.version
         record.open_spans.remove((graph, span))
-        graph_internals.order_ops_of_new_bodies(graph, record.is_running_eager_code(graph))
+        graph_internals.order_ops_of_new_bodies(graph, record.is_inside_a_layer(graph))
 
 
 def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
@@ -50,26 +50,26 @@ def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
 def _finish_body(record: Record, body: tf.Graph) -> None:
     """Has the program's loop body or branch make Keras's writes before it gives its outputs."""
     record.awaited_bodies.remove(body)
-    step = writes.Step(record, graphs.ops_of(body.outputs))
-    _warn_if_a_write_is_missed(step)
-    if step.has_left_out_steps() and not step.trains():
-        step.include_optimizer_steps()
-    if not (done := list(ordering.put_in_order(record, step).values())):
+    run = writes.Run(record, graphs.ops_of(body.outputs))
+    _warn_if_a_write_is_missed(run)
+    if run.has_left_out_steps() and not run.trains():
+        run.include_optimizer_steps()
+    if not (done := list(ordering.put_in_order(record, run).values())):
         return
     body.control_outputs += done  # That serves a branch that returns nothing.
     # The next iteration must not overwrite what this one has yet to read.
-    handles = [handle for write in step.writes for handle in graphs.written_handles(write)]
-    reads = step.needed.intersection(op for handle in handles for op in graphs.accesses(handle))
-    with tf.control_dependencies([*done, *sorted(reads, key=step.position.__getitem__)]):
+    handles = [handle for write in run.writes for handle in graphs.written_handles(write)]
+    reads = run.needed.intersection(op for handle in handles for op in graphs.accesses(handle))
+    with tf.control_dependencies([*done, *sorted(reads, key=run.position.__getitem__)]):
         body.outputs[:] = [tf.identity(output) for output in body.outputs]
 
 
-def _warn_if_a_write_is_missed(step: writes.Step) -> None:
+def _warn_if_a_write_is_missed(run: writes.Run) -> None:
     """A tower's loop or branch cannot wait for a write that is inside the lead's."""
-    for write in step.left_to_the_lead:
+    for write in run.left_to_the_lead:
         for handle in graphs.written_handles(write):
-            reads = graphs.accesses(handle) & step.needed
-            if any(step.position[read] > step.position[write] for read in reads):
+            reads = graphs.accesses(handle) & run.needed
+            if any(run.position[read] > run.position[write] for read in reads):
                 validation.warn(
                     f"replicate_model_fn: {graphs.variable_op(handle).name!r} is written and then "
                     "read inside a loop or branch, and only the first tower sees the new value. "

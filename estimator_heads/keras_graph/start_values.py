@@ -12,7 +12,6 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
-from estimator_heads.compat import graph_internals
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans, writes
 from estimator_heads.keras_graph.record import Activity, Record
@@ -31,8 +30,17 @@ def is_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> 
     if activity is not None:
         return activity is Activity.SETUP
     # `TPUEstimator` calls the whole `model_fn` inside a loop.
-    is_unconditional = not _is_in_a_loop_or_branch(record) or compat.tpu_shard_count() is not None
-    return is_unconditional and _is_fixed(value)
+    is_unconditional = (
+        not records.is_in_a_loop_or_branch(record) or compat.tpu_shard_count() is not None
+    )
+    if not (is_unconditional and _is_fixed(value)):
+        return False
+    # A constant that follows the program's own updates resets them, and noise that is not trained
+    # is drawn anew.
+    is_a_reset = graphs.parts(variable)[0].op in record.assigned_directly
+    sources = graphs.ancestors(graphs.ops_of(value) if tf.is_symbolic_tensor(value) else [])
+    is_noise = not variable.trainable and any(op.op_def.is_stateful for op in sources)
+    return not (is_a_reset or is_noise)
 
 
 def set_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> None:
@@ -41,7 +49,9 @@ def set_start_value(record: Record, variable: tf.Variable, value: TensorLike) ->
         record.start_values_set_at[part.op] = record.graph.version
     if any(map(_is_symbolic, tf.nest.flatten(value) if isinstance(value, list) else [value])):
         tensor = tf.convert_to_tensor(value)
-        can_wait = not (_is_in_a_loop_or_branch(record) or _needs_more_than_variables(tensor.op))
+        can_wait = not (
+            records.is_in_a_loop_or_branch(record) or _needs_more_than_variables(tensor.op)
+        )
         if can_wait and not _is_fixed(tensor):
             _assign_after_the_initializers(record, variable, tensor)
             return
@@ -66,14 +76,14 @@ def start_value(record: Record, variable: tf.Variable) -> npt.ArrayLike:
     return np.array(record.start_values[graphs.initial_value(first)])
 
 
-def keep_setup_writes(record: Record, step: writes.Step) -> None:
+def keep_setup_writes(record: Record, run: writes.Run) -> None:
     """Has a model also start with what a `build` assigned to TensorFlow's own variables."""
-    for write in step.made_in_setup:
+    for write in run.made_in_setup:
         variable = graphs.written_variables(write)[0]
-        is_outdated = step.position[write] < record.start_values_set_at.get(variable, 0)
+        is_outdated = run.position[write] < record.start_values_set_at.get(variable, 0)
         if not (is_outdated or any(map(_needs_more_than_variables, graphs.ops_of(write.inputs)))):
             record.start_writes[variable] = write
-    in_order = sorted(record.start_writes.items(), key=lambda item: step.position[item[1]])
+    in_order = sorted(record.start_writes.items(), key=lambda item: run.position[item[1]])
     record.start_writes = dict(in_order)
 
 
@@ -84,11 +94,6 @@ def _assign_after_the_initializers(record: Record, variable: tf.Variable, value:
             record.start_writes[part.op] = tf.raw_ops.AssignVariableOp(
                 resource=part.handle, value=tf.cast(value, part.dtype)
             )
-
-
-def _is_in_a_loop_or_branch(record: Record) -> bool:
-    is_in_a_body = tf.compat.v1.get_default_graph() is not record.graph
-    return is_in_a_body or graph_internals.is_in_v1_control_flow()
 
 
 def _is_symbolic(value: object) -> bool:

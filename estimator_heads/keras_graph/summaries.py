@@ -25,8 +25,7 @@ def write(
     record = records.in_a_model_fn()
     if record is None:
         return original(tag, tensor, step, metadata, name)
-    graph = tf.compat.v1.get_default_graph()
-    is_fetchable = graph is record.graph and not graph_internals.is_in_v1_control_flow()
+    is_fetchable = not records.is_in_a_loop_or_branch(record)
     if graph_internals.has_summary_writer():
         if not replicas.current().leads:
             return tf.constant(False)

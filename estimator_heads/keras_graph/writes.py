@@ -13,7 +13,7 @@ from estimator_heads.keras_graph.record import Activity, Record, Span
 _KEYS = tf.compat.v1.GraphKeys
 
 
-class Step:
+class Run:
     """One run of the default graph, which is the whole model or the body of a loop or branch.
 
     Args:
@@ -45,24 +45,32 @@ class Step:
         self.made_in_setup: list[tf.Operation] = []
         self._left_out_steps: dict[tf.Operation, Span] = {}
         for op, spans in self._recorded_writes():
-            metrics = [span.owner for span in spans if span.activity is Activity.METRIC_UPDATE]
-            if any(span.activity is Activity.SETUP for span in spans):
-                self.made_in_setup.append(op)
-                continue
-            if self._is_never_run(op, spans) or not all(map(is_wanted, metrics)):
-                continue
-            # Each tower has its own copy of a metric, and shares all other state.
-            is_drawn_in_a_body = self.graph is not record.graph and op in self.needed
-            if not (spans[-1].leads or metrics or is_drawn_in_a_body):
-                self.left_to_the_lead.add(op)
-            elif spans[-1].activity is Activity.OPTIMIZER_STEP:
-                span = next((each for each in spans if _is_a_programs_step(each)), spans[-1])
-                if op in self.needed:
-                    self.writes[op] = span
-                elif _is_a_programs_step(span):
-                    self._left_out_steps[op] = span
-            elif op in self.needed or op not in self._programs_updates:
-                self.writes[op] = spans[-1]
+            self._sort(op, spans, is_wanted)
+
+    def _sort(
+        self, op: tf.Operation, spans: list[Span], is_wanted: Callable[[object], bool]
+    ) -> None:
+        """Decides what becomes of one write, from the spans around it."""
+        innermost = spans[-1]
+        metrics = [span.owner for span in spans if span.activity is Activity.METRIC_UPDATE]
+        if any(span.activity is Activity.SETUP for span in spans):
+            self.made_in_setup.append(op)
+            return
+        if self._is_never_run(op, spans) or not all(map(is_wanted, metrics)):
+            return
+        # A tower makes only the writes to its own copy of a metric, and those that its loop or
+        # branch depends on, such as a seed's.
+        is_needed_in_a_body = self.graph is not self._record.graph and op in self.needed
+        if not (innermost.leads or metrics or is_needed_in_a_body):
+            self.left_to_the_lead.add(op)
+        elif innermost.activity is Activity.OPTIMIZER_STEP:
+            span = next(filter(_is_a_direct_step, spans), innermost)
+            if op in self.needed:
+                self.writes[op] = span
+            elif _is_a_direct_step(span):
+                self._left_out_steps[op] = span
+        elif op in self.needed or op not in self._behind_update_ops:
+            self.writes[op] = innermost
 
     @functools.cached_property
     def needed(self) -> set[tf.Operation]:
@@ -71,11 +79,11 @@ class Step:
 
     def trains(self) -> bool:
         """Whether the outputs include an update of any optimizer, Keras's or another."""
-        return any(map(_is_a_programs_step, self.writes.values())) or bool(self.trained_variables())
+        return any(map(_is_a_direct_step, self.writes.values())) or bool(self.trained_variables())
 
-    def has_programs_steps(self) -> bool:
+    def has_direct_steps(self) -> bool:
         """Whether the program called a Keras optimizer itself, even if the outputs leave it out."""
-        return self.has_left_out_steps() or any(map(_is_a_programs_step, self.writes.values()))
+        return self.has_left_out_steps() or any(map(_is_a_direct_step, self.writes.values()))
 
     def trained_variables(self) -> set[tf.Operation]:
         """The ops of the trainable variables that the outputs write, other than through layers."""
@@ -125,7 +133,7 @@ class Step:
         initialized: set[tf.Operation] = set()
         for op in found:
             owner = graphs.written_handles(op)[0].op
-            if owner.type in ("VarHandleOp", "VariableV2") and owner not in initialized:
+            if owner.type in graphs.VARIABLES and owner not in initialized:
                 initialized.add(owner)  # A variable's first write is its initializer.
             elif spans_of_op := around[op] + self._span_called_by(op, around[op]):
                 yield op, spans_of_op
@@ -134,11 +142,15 @@ class Step:
         """What Keras does inside the program's own loop, branch or function, if it writes there."""
         if op.type not in graphs.CALLS or around:
             return []
-        inside = [span for body in graph_internals.called_graphs(op) for span in self._in(body)]
+        inside = [
+            span
+            for body in graph_internals.called_graphs(op)
+            for span in self._writing_spans_of(body)
+        ]
         steps = [span for span in inside if span.activity is Activity.OPTIMIZER_STEP]
         return (steps or inside)[:1]
 
-    def _in(self, body: tf.Graph) -> Iterator[Span]:
+    def _writing_spans_of(self, body: tf.Graph) -> Iterator[Span]:
         """The spans of a function body, at any depth, that hold a write."""
         ops = body.get_operations()
         for span in self._record.spans.get(body, []):
@@ -146,7 +158,7 @@ class Step:
                 yield span
         for call in (op for op in ops if op.type in graphs.CALLS):
             for inner in graph_internals.called_graphs(call):
-                yield from self._in(inner)
+                yield from self._writing_spans_of(inner)
 
     def _is_never_run(self, op: tf.Operation, spans: list[Span]) -> bool:
         """Whether a write was built in a call on placeholders that nobody feeds.
@@ -164,13 +176,14 @@ class Step:
         return graphs.descendants(placeholders - self.needed) if placeholders else set()
 
     @functools.cached_property
-    def _programs_updates(self) -> set[tf.Operation]:
+    def _behind_update_ops(self) -> set[tf.Operation]:
         """What `tf.compat.v1.layers` puts in `UPDATE_OPS` has always been the program's to run."""
         collected = graphs.ops_of(self.graph.get_collection(_KEYS.UPDATE_OPS))
         return graphs.ancestors(op for op in collected if op.graph is self.graph)
 
 
-def _is_a_programs_step(span: Span) -> bool:
+def _is_a_direct_step(span: Span) -> bool:
+    """Whether the program called a Keras optimizer itself, and not through a head."""
     return span.activity is Activity.OPTIMIZER_STEP and span.owner is not None
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from estimator_heads import graphs
 from estimator_heads.compat.keras_compat import is_keras, is_keras_3
 from estimator_heads.optimizers.adapter import Adapter, Backpropagation
-from estimator_heads.optimizers.by_pattern import ByPatternAdapter
+from estimator_heads.optimizers.by_pattern import ByPatternAdapter, map_each_once
 from estimator_heads.optimizers.keras_2 import Keras2Adapter
 from estimator_heads.optimizers.keras_3 import Keras3Adapter
 from estimator_heads.optimizers.legacy_keras import LegacyKerasAdapter
@@ -27,17 +27,34 @@ from estimator_heads.type_aliases import (
     Optimizers,
 )
 
-__all__ = ["Adapter", "Backpropagation", "adapter_for", "apply_and_count", "instance"]
+__all__ = [
+    "Adapter",
+    "AdapterCache",
+    "Backpropagation",
+    "adapter_for",
+    "apply_and_count",
+    "instance",
+    "map_each_once",
+]
 
 
-def adapter_for(owner: str, optimizer: Optimizers) -> Adapter:
+AdapterCache = dict[int, tuple[Optimizer, Adapter]]
+"""Adapters by the id of their optimizer, which is held too so that the id stays its own."""
+
+
+def adapter_for(owner: str, optimizer: Optimizers, cache: AdapterCache | None = None) -> Adapter:
     """An adapter that works here: eagerly, in a `tf.function` or in the current v1 graph."""
+    cache = {} if cache is None else cache
     if isinstance(optimizer, Mapping):
-        # One optimizer under several patterns must take one step, and so gets one adapter.
-        distinct = {id(each): each for each in optimizer.values()}
-        adapters = {key: adapter_for(owner, instance(owner, distinct[key])) for key in distinct}
-        return ByPatternAdapter(owner, {key: adapters[id(optimizer[key])] for key in optimizer})
+        adapters = map_each_once(lambda each: adapter_for(owner, each, cache), optimizer)
+        return ByPatternAdapter(owner, adapters)
     optimizer = instance(owner, optimizer)
+    if id(optimizer) not in cache:
+        cache[id(optimizer)] = optimizer, _new_adapter(owner, optimizer)
+    return cache[id(optimizer)][1]
+
+
+def _new_adapter(owner: str, optimizer: Optimizer) -> Adapter:
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return V1Adapter(optimizer)
     if not tf.compat.v1.executing_eagerly_outside_functions():

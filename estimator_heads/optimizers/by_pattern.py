@@ -1,7 +1,7 @@
 """The adapter of a dict from patterns of variable names to optimizers."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
@@ -12,6 +12,7 @@ from estimator_heads.optimizers.adapter import Adapter, Backpropagation, MovingA
 from estimator_heads.type_aliases import Fetch, GradientPairs, Optimizer, Variable
 
 _T = TypeVar("_T")
+_U = TypeVar("_U")
 
 
 class Patterns:
@@ -101,6 +102,13 @@ class ByPatternAdapter:
         patterns = [self._patterns.match(variable) for variable in variables]
         owners = [None if pattern is None else self._adapters[pattern] for pattern in patterns]
         return shares(self._distinct, owners)
+
+
+def map_each_once(convert: Callable[[_T], _U], by_pattern: Mapping[str, _T]) -> dict[str, _U]:
+    """The dict with its values converted. What several patterns share, they go on sharing."""
+    distinct = {id(value): value for value in by_pattern.values()}
+    converted = {key: convert(value) for key, value in distinct.items()}
+    return {pattern: converted[id(value)] for pattern, value in by_pattern.items()}
 
 
 def shares(members: Sequence[_T], owners: Sequence[_T | None]) -> Iterator[tuple[_T, list[int]]]:

@@ -20,11 +20,11 @@ class Keras2Adapter:
     """See `Adapter`.
 
     Attributes:
-        as_class: The class whose `apply_gradients` to call, if a subclass has done its part.
+        resume_at: The class whose `apply_gradients` to call, if a subclass has done its part.
     """
 
     optimizer: Optimizer
-    as_class: type[Optimizer] | None = None
+    resume_at: type[Optimizer] | None = None
     _averages: list[MovingAverage] = dataclasses.field(default_factory=list)
 
     def build(self, variables: Sequence[Variable]) -> None:
@@ -46,7 +46,7 @@ class Keras2Adapter:
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch | None:
         gradients, variables = zip(*pairs, strict=True)
         self.build(variables)
-        apply_gradients = (self.as_class or type(self.optimizer)).apply_gradients
+        apply_gradients = (self.resume_at or type(self.optimizer)).apply_gradients
 
         def update(summed: Sequence[Gradient]) -> None:
             self._start_averages()

@@ -21,11 +21,11 @@ class Keras3Adapter:
     """See `Adapter`.
 
     Attributes:
-        as_class: The class whose `apply` to call, if a subclass has done its part.
+        resume_at: The class whose `apply` to call, if a subclass has done its part.
     """
 
     optimizer: Optimizer
-    as_class: type[Optimizer] | None = None
+    resume_at: type[Optimizer] | None = None
 
     def build(self, variables: Sequence[Variable]) -> None:
         if not self.optimizer.built:
@@ -55,10 +55,10 @@ class Keras3Adapter:
         self.build(variables)
 
         def update(summed: Sequence[Gradient]) -> None:
-            if self.as_class is None:
+            if self.resume_at is None:
                 self.optimizer.apply_gradients(list(zip(summed, variables, strict=True)))
             else:
-                self.as_class.apply(self.optimizer, summed, variables)
+                self.resume_at.apply(self.optimizer, summed, variables)
 
         # Keras 3 would clip each replica's gradient, and test only the first's for overflow.
         already_summed = functools.partial(keras_optimizers.without_gradient_sum, self.optimizer)

@@ -35,7 +35,7 @@ class LegacyKerasAdapter:
             update = self.optimizer.apply_gradients(pairs)
         for name, value in keras_optimizers.hyperparameters(self.optimizer).items():
             if value is not given[name]:  # The update has turned a number into a variable.
-                settings.prefer_to_checkpoint(value)
+                settings.overrule_checkpoints(value)
         return update
 
     def moving_averages(self) -> list[MovingAverage]:

@@ -14,13 +14,13 @@ def for_this_graph(owner: str, optimizer: Optimizer) -> Optimizer:
     if not keras_compat.is_keras(optimizer, "OptimizerV2"):
         rate = keras_optimizers.hyperparameters(optimizer)["learning_rate"]
         _check_is_not_computed(owner, rate)
-        prefer_to_checkpoint(rate)
+        overrule_checkpoints(rate)
         if (scheduled := keras_optimizers.last_scheduled_rate(optimizer)) is not None:
             start_from_zeros(scheduled)  # Keras computes it from the step, and never reads it.
     return optimizer
 
 
-def prefer_to_checkpoint(setting: object) -> None:
+def overrule_checkpoints(setting: object) -> None:
     """Keeps a checkpoint from overruling a learning rate that was changed in the program."""
     if isinstance(setting, tf.Variable) and graphs.is_in_a_graph(setting):
         with tf.init_scope():
@@ -38,7 +38,7 @@ def _check_is_not_computed(owner: str, rate: object) -> None:
     if not isinstance(rate, tf.Variable):
         return
     sources = graphs.ancestors([graphs.initial_value(graphs.parts(rate)[0]).op])
-    if any(op.type in ("VarHandleOp", "VariableV2") for op in sources):
+    if any(op.type in graphs.VARIABLES for op in sources):
         raise ValueError(
             f"{owner}: a Keras optimizer's learning_rate must be a number or a schedule, got a "
             "tensor, of which it would keep the first value."
@@ -47,16 +47,16 @@ def _check_is_not_computed(owner: str, rate: object) -> None:
 
 def _copied_if_foreign(optimizer: Optimizer) -> Optimizer:
     counter = keras_optimizers.iteration_counter(optimizer)
-    settings = keras_optimizers.hyperparameters(optimizer)
+    given = keras_optimizers.hyperparameters(optimizer)
     scale_counter = getattr(optimizer, "dynamic_counter", None)  # Keras 2's loss scale has one.
     slots = getattr(optimizer, "variables", [])
     slots = [keras_compat.tf_variable(slot) for slot in (slots() if callable(slots) else slots)]
     held = [each for each in slots if each is not counter]
-    if not any(map(_is_foreign, [counter, scale_counter, *held, *settings.values()])):
+    if not any(map(_is_foreign, [counter, scale_counter, *held, *given.values()])):
         return optimizer
     fresh = {
         name: _initial_value(value) if _is_foreign(value) else value
-        for name, value in settings.items()
+        for name, value in given.items()
     }
     copy = keras_optimizers.unbuilt_copy(optimizer, fresh)
     if counter is not None and not _is_foreign(counter):  # The program gave it the global step.

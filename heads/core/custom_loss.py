@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import keras_graph
 from estimator_heads.compat import keras_compat
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.aliases import LossFunction
@@ -71,7 +72,9 @@ class CustomLoss:
         if self._task.loss_width > 1:
             # Keras averages over the last axis. A new one of size 1 keeps each output's loss apart.
             labels, logits = labels[..., None], logits[..., None]
-        return tf.reshape(self._loss_fn.call(labels, logits), [-1, self._task.loss_width])
+        return tf.reshape(
+            keras_graph.record_loss(self._loss_fn.call, labels, logits), [-1, self._task.loss_width]
+        )
 
 
 def expects_predictions(loss_fn: LossFunction | None) -> bool:

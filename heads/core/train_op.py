@@ -1,5 +1,6 @@
 """The train op of a head."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -47,7 +48,7 @@ def train_op(
 def _minimize(
     owner: str, loss: tf.Tensor, training: Training, copy: replicas.Replicas
 ) -> tf.Operation:
-    adapter = keras_graph.adapter_for(owner, _without_cross_shard(owner, training.optimizer))
+    adapter = keras_graph.shared_adapter(owner, _without_cross_shard(owner, training.optimizer))
     candidates = keras_graph.trainable_variables(training.trainable_variables)
     pairs = adapter.gradients(loss, candidates, optimizers.Backpropagation()) if candidates else []
     pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
@@ -72,9 +73,7 @@ def _minimize(
 def _without_cross_shard(owner: str, optimizer: Optimizers) -> Optimizers:
     """The head syncs gradients itself, in the one way that is right under every reduction."""
     if isinstance(optimizer, Mapping):
-        distinct = {id(each): each for each in optimizer.values()}
-        plain = {key: _without_cross_shard(owner, each) for key, each in distinct.items()}
-        return {pattern: plain[id(each)] for pattern, each in optimizer.items()}
+        return optimizers.map_each_once(functools.partial(_without_cross_shard, owner), optimizer)
     made: Optimizer = optimizers.instance(owner, optimizer)
     if not isinstance(made, tf.compat.v1.tpu.CrossShardOptimizer):
         return made

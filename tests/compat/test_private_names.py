@@ -111,7 +111,7 @@ IN_KERAS_3 = [
     (keras_module("trainers.compile_utils"), "MetricsList"),
 ]
 IN_KERAS_2 = [
-    (layer, "_callable_losses"),
+    (layer, "_callable_losses _trainable_weights"),
     (scheduled, "_current_learning_rate _build_learning_rate"),
     (built(lambda: optimizers.Nadam()), "_u_product_counter"),
     (lambda: optimizers.legacy.SGD(), "_hyper _iterations"),
@@ -143,7 +143,7 @@ def test_every_private_name_in_the_source_is_listed_here():
     package = ROOT / "estimator_heads"
     files = [*package.glob("compat/*.py"), *package.glob("keras_graph/*.py")]
     source = "".join(file.read_text() for file in files)
-    used = set(re.findall(r"(?<!self)(?<!step)[.\"](_[a-zA-Z]\w+)", source))
+    used = set(re.findall(r"(?<!self)(?<!run)[.\"](_[a-zA-Z]\w+)", source))
     ours = set(re.findall(r"(?:def |class |^)(_\w+)", source, re.MULTILINE)) - listed
     assert len(used) > 30
     assert used - listed - ours - {"_class", "_replace"} == set()

@@ -1,5 +1,6 @@
 """Keras layers, optimizers and metrics in a `model_fn` that uses no head."""
 
+import copy
 import subprocess
 import sys
 import warnings
@@ -9,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from tests import graphs
 from tests.graphs import assert_close
 from tests.keras_graph import harness
 from tests.keras_graph.harness import case_a, ones, predicted, unit
@@ -171,7 +173,8 @@ def test_a_step_that_a_hook_runs_is_not_run_again(tmp_path):
         counted = v1.train.get_global_step().assign_add(1)
         return eh.EstimatorSpec(mode, None, w * 1, counted, training_hooks=[Run([step])])
 
-    estimator = eh.Estimator(model_fn, tmp_path).train(line_input(), steps=1)
+    with pytest.warns(match="left to the hooks"):
+        estimator = eh.Estimator(model_fn, tmp_path).train(line_input(), steps=1)
     assert estimator.get_variable_value("w") == pytest.approx(0.2)
 
 
@@ -244,12 +247,13 @@ def test_a_penalty_that_the_head_is_not_given_gets_a_warning(runner, tmp_path):
 
 def test_a_train_op_that_trains_a_frozen_layer_gets_a_warning(tmp_path):
     def model_fn(features, labels, mode):
-        loss = tf.reduce_mean((layer := unit())(features["x"]) ** 2)
+        (layer := unit()).build(tf.TensorShape([None, 1]))
         layer.trainable = False
+        loss = tf.reduce_mean(layer(features["x"]) ** 2)
         step = v1.train.GradientDescentOptimizer(0.1).minimize(loss, v1.train.get_global_step())
         return eh.EstimatorSpec(mode, loss=loss, train_op=step)
 
-    with pytest.warns(match="dense/kernel.*frozen"):
+    with pytest.warns(match="kernel.*frozen"):
         harness.NATIVE(model_fn, tmp_path).train(ones, steps=1)
 
 
@@ -295,3 +299,88 @@ def test_what_is_made_outside_the_model_fn_gets_advice(runner, make, tmp_path):
     outside = make()
     with pytest.raises(ValueError, match="make it inside the model_fn"):
         runner(case_a(lambda: outside), tmp_path).train(ones, steps=1).train(ones, steps=1)
+
+
+def test_a_step_that_is_kept_where_there_is_no_hook_is_run(tmp_path):
+    def model_fn(features, labels, mode):
+        w = v1.get_variable("w", initializer=1.0)
+        kept.append(tf.keras.optimizers.SGD(0.1).apply_gradients([(2 * w, w)]))
+        return eh.EstimatorSpec(mode, None, w * 1, v1.train.get_global_step().assign_add(1))
+
+    kept = []
+    with pytest.warns(match="run with it"):
+        estimator = harness.NATIVE(model_fn, tmp_path).train(ones, steps=2)
+    assert estimator.get_variable_value("w") == pytest.approx(0.64)
+
+
+def tied_table(x):
+    table = tf.keras.layers.Embedding(1, 1, embeddings_initializer="ones")
+    table.build(None)
+    table.trainable = False
+    return unit()(x @ table.embeddings)
+
+
+def through_another_method(x):
+    class Encoder(tf.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gain = self.add_weight(name="gain", shape=[], initializer="ones")
+
+    (encoder := Encoder()).trainable = False
+    return unit()(x * encoder.gain)
+
+
+@pytest.mark.parametrize("body", [tied_table, through_another_method])
+def test_a_frozen_layer_that_is_never_called_stays_frozen(body, tmp_path):
+    estimator = harness.NATIVE(case_a(lambda: body), tmp_path).train(ones, steps=1)
+    assert predicted(estimator) == pytest.approx(0.8)
+
+
+def test_a_gan_freezes_a_layer_between_two_steps_without_a_warning(tmp_path):
+    def descend(loss, layer):
+        pairs = zip(
+            tf.gradients(loss, v1.trainable_variables(layer.name)), layer.weights, strict=True
+        )
+        return tf.keras.optimizers.SGD(0.1).apply_gradients(pairs)
+
+    def model_fn(features, labels, mode):
+        critic, maker = unit(name="critic"), unit(name="maker")
+        first = descend(tf.reduce_mean(critic(features["x"]) ** 2), critic)
+        critic.trainable = False
+        loss = tf.reduce_mean(critic(maker(features["x"])) ** 2)
+        return eh.EstimatorSpec(mode, loss=loss, train_op=tf.group(first, descend(loss, maker)))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        state = harness.state_of(harness.NATIVE(model_fn, tmp_path).train(ones, steps=1))
+    assert_close([state["critic/kernel"], state["maker/kernel"]], [[[0.8]], [[1 - 0.2 * 0.64]]])
+
+
+@pytest.mark.parametrize("in_a_head", [False, True])
+def test_a_keras_loss_compares_values(in_a_head, tmp_path):
+    class SkipsZeros(tf.keras.losses.Loss):
+        def call(self, y_true, y_pred):
+            return tf.where(y_true == 0, 0.0, y_pred)[:, 0] + 3
+
+    def model_fn(features, labels, mode):
+        head, logits = eh.RegressionHead(loss_fn=SkipsZeros()), features["x"]
+        loss = head.loss(labels, logits) if in_a_head else SkipsZeros()(labels, logits)
+        return eh.EstimatorSpec(mode, loss=loss, train_op=v1.train.get_global_step().assign_add(1))
+
+    estimator = harness.NATIVE(model_fn, tmp_path).train(ones, steps=1)
+    assert estimator.evaluate(ones, steps=1)["loss"] == 3
+
+
+@pytest.mark.keras_2
+def test_a_shallow_copy_of_a_layer_builds_itself():
+    with graphs.new_graph():
+        twin = copy.copy(layer := unit())
+        twin(tf.ones([1, 2]))
+        assert (twin.kernel.shape, layer.built) == ([2, 1], False)
+
+
+def test_a_graph_without_keras_starts_a_session():
+    with graphs.new_graph():
+        step = v1.train.get_global_step()
+        with v1.train.MonitoredSession() as session:
+            assert session.run(step) == 0

@@ -229,3 +229,40 @@ def test_a_v1_program_with_its_own_session_is_undisturbed():
         history = body.fit(np.ones([2, 1]), np.zeros([2, 1]), epochs=2, verbose=0).history
         assert_close(body.get_weights()[0], [[3.2]])
         assert_close(history["mae"], [5, 4])
+
+
+def test_a_warm_start_overrules_what_a_build_assigns(tmp_path):
+    harness.ours(case_a(WeightNorm), tmp_path / "first").train(ones, steps=1)
+    warm = eh.Estimator(case_a(WeightNorm), tmp_path / "second", warm_start_from=tmp_path / "first")
+    assert predicted(warm.train(ones, steps=1)) == pytest.approx(3.2)
+
+
+def test_a_learning_rate_that_is_set_to_a_tensor_follows_it(tmp_path):
+    def optimizer():
+        sgd = tf.keras.optimizers.SGD(0.0)
+        sgd.learning_rate = 0.1 * tf.cast(v1.train.get_global_step() + 1, tf.float32)
+        return sgd
+
+    estimator = harness.NATIVE(case_a(optimizer=optimizer), tmp_path).train(ones, steps=2)
+    assert predicted(estimator) == pytest.approx(0.8 * 0.6)
+
+
+@pytest.mark.keras_3
+def test_a_constant_after_the_programs_own_update_and_noise_are_part_of_the_step(tmp_path):
+    def make_step():
+        total, noise = (tf.keras.Variable(0.0, trainable=False) for _ in range(2))
+
+        def step(x):
+            total.assign_add(x)
+            seen = total * 1
+            total.assign(0.0)
+            noise.assign(tf.random.uniform([]))
+            return seen, noise * 1
+
+        return step
+
+    totals, noises = zip(
+        *harness.in_a_model_fn(make_step, list(np.float32([1, 2, 3, 4])), tmp_path), strict=True
+    )
+    assert totals == (1, 2, 3, 4)
+    assert noises[0] != noises[1]
