@@ -112,6 +112,8 @@ ADAPTED = {"Normalization", "Discretization", "IntegerLookup", "StringLookup", "
 WRAPPERS = {"Lambda", "JaxLayer", "FlaxLayer"}
 # Each of these builds a dozen other layers.
 LARGE = {"AugMix", "RandAugment"}
+# In any graph this draws for the augmentations that it skips too, so its oracle is a tf.function.
+DRAWS_MORE_WHEN_TRACED = {"AugMix"}
 
 SOURCES = {name: source_of(kind) for name, kind in ALL.items()}
 RANDOM = {name for name, source in SOURCES.items() if DRAWS.search(source)}
@@ -155,6 +157,8 @@ def test_outputs_and_state_are_eager_keras_across_a_restart(name, tmp_path):
         layer, _, call = made(name)
         if not KERAS_3 and is_recurrent:
             without_noise(layer)
+        if name in DRAWS_MORE_WHEN_TRACED and tf.executing_eagerly():
+            call = tf.function(call, autograph=False)
         return lambda x: [
             *(call(layer, x) for _ in range(calls)),
             *map(tf.identity, layer.variables),
