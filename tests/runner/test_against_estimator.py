@@ -99,7 +99,7 @@ def test_the_real_run_config_is_accepted(tmp_path):
 @pytest.mark.parametrize("legacy_keras", ["0", "1"])
 @pytest.mark.slow
 def test_a_model_dir_of_2_15_resumes_on_the_current_stack(tmp_path, legacy_keras):
-    from tests.runner import old_program
+    from tests.legacy import old_program
 
     real = tf.estimator.Estimator(old_program.model_fn, str(tmp_path / "old"))
     halfway = real.train(old_program.input_fn, max_steps=5).evaluate(old_program.input_fn, 1)
