@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -41,8 +41,7 @@ def watch_new_layer(original: Function, kind: type, /, *args: object, **kwargs: 
 
 def shallow_copy(layer: Layer) -> Layer:
     """Keras 2's `Layer.__copy__`. The default would share the original's wrapped methods."""
-    make: Callable[[type], Layer] = type(layer).__new__
-    copy = make(type(layer))
+    copy: Layer = type(layer).__new__(type(layer))  # type: ignore[call-overload]
     own = {name: each for name, each in vars(copy).items() if isinstance(each, types.MethodType)}
     vars(copy).update(vars(layer), **own)
     return copy
