@@ -37,6 +37,7 @@ TESTS = {
     folder: ["tests/" + folder]
     for folder in [
         "compat",
+        "distribute",
         "export",
         "heads",
         "keras_graph",
@@ -47,6 +48,7 @@ TESTS = {
         "replicated",
         "runner",
         "specs",
+        "tower_check",
         "tpu",
         "training",
     ]

@@ -1,6 +1,7 @@
 """Estimator heads and multi-tower replication for TensorFlow 2.15 and later."""
 
 from estimator_heads import export, metrics, tpu, training
+from estimator_heads.distribute.whole_batch import whole_batch
 from estimator_heads.heads import (
     BinaryClassHead,
     Head,
@@ -31,6 +32,7 @@ from estimator_heads.runner.sessions import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.tower_check import check_towers
 from estimator_heads.tpu.check import check_tpu
 from estimator_heads.tpu.estimator import TPUEstimator
 
@@ -65,6 +67,7 @@ __all__ = [
     "TweedieRegressionHead",
     "WarmStartSettings",
     "add_metrics",
+    "check_towers",
     "check_tpu",
     "early_stopping",
     "export",
@@ -75,6 +78,7 @@ __all__ = [
     "tpu",
     "train_and_evaluate",
     "training",
+    "whole_batch",
 ]
 
 _import_paths.provide()

@@ -1,7 +1,7 @@
 """Questions about the data flow of a graph that is being built."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -41,6 +41,34 @@ def descendants(
         users = {user for op in level for tensor in op.outputs for user in tensor.consumers()}
         level = {user for user in users - found if not stop(user)}
     return found
+
+
+def in_data_order(
+    last: tf.Operation, stop: Callable[[tf.Operation], bool] = lambda op: False
+) -> list[tf.Operation]:
+    """The op and those that it is computed from, each after its inputs, up to any that `stop`."""
+    ordered, seen, stack = [], set(), [(last, False)]
+    while stack:
+        op, has_its_inputs = stack.pop()
+        if has_its_inputs:
+            ordered.append(op)
+        elif op not in seen:
+            seen.add(op)
+            stack.append((op, True))
+            stack += [] if stop(op) else [(tensor.op, False) for tensor in op.inputs]
+    return ordered
+
+
+def is_random(op: tf.Operation) -> bool:
+    return "Random" in op.type or op.type.endswith(("TruncatedNormal", "Multinomial"))
+
+
+def copy_of(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """A new op like this one, on other inputs. A `GradientTape` that is recording sees it."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    with tf.control_dependencies(op.control_inputs):
+        return graph_internals.create_op(op.type, inputs, dtypes, attributes)
 
 
 def ops_of(structure: object) -> list[tf.Operation]:

@@ -1,11 +1,12 @@
 """Which devices towers run on, and where each op goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.compat import graph_internals
 
 Device: TypeAlias = str | tf.config.LogicalDevice
 
@@ -49,7 +50,7 @@ def place(op: tf.Operation, device: str) -> str:
     the CPU. Otherwise, any `tf.device` scope in the `model_fn` overrides `device`.
     """
     handles = [tensor.op for tensor in op.inputs if tensor.op.type == "VarHandleOp"]
-    if handles and op.type not in graphs.CALLS | {"While"}:
+    if handles and op.type not in graphs.CALLS:
         # TensorFlow would run it there anyway. Its gradient ops copy the device that is recorded
         # here, so that has to be the real one.
         return str(handles[0].device)
@@ -59,3 +60,14 @@ def place(op: tf.Operation, device: str) -> str:
         if has_strings or "Table" in op.type or not compat.has_kernel(op, "GPU"):
             spec = spec.replace(device_type="CPU", device_index=0)
     return str(spec.make_merged_spec(tf.DeviceSpec.from_string(op.device)).to_string())
+
+
+def drop_colocation(ops: Iterable[tf.Operation]) -> None:
+    """Places ops by their devices alone.
+
+    TensorFlow ties each gradient op to its forward op, even one that must run beside a variable or
+    on the host. Without soft placement, such a tie cannot be kept.
+    """
+    for op in ops:
+        if op.device and op.colocation_groups() != [f"loc:@{op.name}".encode()]:
+            graph_internals.set_device(op, place(op, op.device))

@@ -23,10 +23,12 @@ def forgetting_entries(named_variables: set[str]) -> Iterator[None]:
     """
     graph = tf.compat.v1.get_default_graph()
     lengths = {key: len(graph.get_collection(key)) for key in graph.get_all_collection_keys()}
-    yield
-    for key in set(graph.get_all_collection_keys()).difference(_SETUP_COLLECTIONS):
-        entries, start = graph.get_collection_ref(key), lengths.get(key, 0)
-        entries[start:] = [entry for entry in entries[start:] if _is_kept(entry, named_variables)]
+    try:
+        yield
+    finally:
+        for key in set(graph.get_all_collection_keys()).difference(_SETUP_COLLECTIONS):
+            entries, start = graph.get_collection_ref(key), lengths.get(key, 0)
+            entries[start:] = [each for each in entries[start:] if _is_kept(each, named_variables)]
 
 
 def _is_kept(entry: object, named_variables: set[str]) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from estimator_heads import graphs, validation
+from estimator_heads.compat import graph_internals
 
 if TYPE_CHECKING:
     from estimator_heads.replicated.tower import Towers
@@ -47,10 +48,31 @@ def move(towers: "Towers", copies: Sequence[tf.Variable]) -> tf.Operation:
 
 
 def only_adds(write: tf.Operation) -> bool:
-    """Whether a write adds to its variable, and does not, say, keep a maximum or an average."""
-    if write.type not in ("Assign", "AssignVariableOp"):
-        return "Max" not in write.type and "Min" not in write.type and "Update" not in write.type
-    value = write.inputs[1].op
-    while value.type in ("Cast", "Identity"):
-        value = value.inputs[0].op
-    return value.type in ("Add", "AddV2")
+    """Whether a write adds to its variable something that does not depend on the variable."""
+    kind = write.type
+    if kind in graphs.CALLS:
+        bodies = graph_internals.called_graphs(write)
+        inner = [op for body in bodies for op in body.get_operations()]
+        return all(only_adds(op) for op in inner if graphs.written_handles(op))
+    if any(name in kind for name in ("Max", "Min", "Mul", "Div", "Update")):
+        return False
+    variable, addend = graphs.written_variables(write)[0], write.inputs[-1]
+    if kind in ("Assign", "AssignVariableOp"):
+        total = _without_casts(addend).op
+        is_a_sum = total.type in ("Add", "AddV2")
+        others = [term for term in total.inputs if not _reads(_without_casts(term).op, variable)]
+        if not is_a_sum or len(others) != 1:
+            return False
+        (addend,) = others
+    return not any(_reads(op, variable) for op in graphs.in_data_order(addend.op))
+
+
+def _reads(op: tf.Operation, variable: tf.Operation) -> bool:
+    is_a_read = op.type == "ReadVariableOp" and graphs.variable_op(op.inputs[0]) is variable
+    return is_a_read or (op is variable and op.type == "VariableV2")
+
+
+def _without_casts(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type in ("Cast", "Identity"):
+        tensor = tensor.op.inputs[0]
+    return tensor

@@ -6,6 +6,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from estimator_heads.export.outputs import ClassificationOutput, PredictOutput, RegressionOutput
+from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.tower import Towers
 
 # The attributes of each export output, which are also the arguments that make one.
@@ -66,11 +67,7 @@ class Joiner:
         rows = [shard.rows if isinstance(shard.rows, int) else -1 for shard in self._shards]
         if not is_local and (sizes != rows or _is_a_variable(lead)):
             return lead
-        pieces = [
-            tensor if shard.has_rows is None else tensor[: _own_length(tensor, shard.has_rows)]
-            for shard, tensor in zip(self._shards, tensors, strict=True)
-        ]
-        return tf.concat(pieces, 0)
+        return tf.concat(list(map(Shard.own_rows, self._shards, tensors)), 0)
 
 
 def check_same(what: str, by_tower: Sequence[object]) -> None:
@@ -81,11 +78,6 @@ def check_same(what: str, by_tower: Sequence[object]) -> None:
                 f"replicate_model_fn: towers disagree on {what}: tower 0 has {by_tower[0]}, "
                 f"and tower {index} has {value}."
             )
-
-
-def _own_length(tensor: tf.Tensor, has_rows: tf.Tensor) -> tf.Tensor:
-    """How many of a tower's output rows to keep: none, if its input row was borrowed."""
-    return tf.where(has_rows, tf.shape(tensor)[0], 0)
 
 
 def _is_a_variable(tensor: tf.Tensor) -> bool:

@@ -9,11 +9,12 @@ from estimator_heads import graphs, keras_graph
 from estimator_heads.compat import keras_compat
 from estimator_heads.model_fn import ModelFn, call_model_fn
 from estimator_heads.replicated import devices as placement
+from estimator_heads.replicated.ghost import losses_for_the_whole_batch
 from estimator_heads.replicated.metrics import merge_metrics
 from estimator_heads.replicated.outputs import Joiner
 from estimator_heads.replicated.split import split
 from estimator_heads.replicated.tower import Tower, Towers
-from estimator_heads.replicated.tower_optimizer import HAND_MADE_ADVICE
+from estimator_heads.replicated.tower_optimizer import settle_hand_made_gradients
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction, read_reduction
 from estimator_heads.type_aliases import Features, Fetch, Labels
@@ -25,19 +26,23 @@ def replicate_model_fn(
     devices: Sequence[placement.Device] | None = None,
     *,
     aggregation_device: placement.Device | None = None,
+    whole_batch_norm: bool = False,
 ) -> Callable[..., EstimatorSpec]:
     """A `model_fn` that runs `model_fn` on a shard of each batch on every device.
 
-    Variables, metrics and predictions come out as they would on one device, batch norm aside. To
-    train, pass a head `optimizer=`, or wrap each optimizer in `TowerOptimizer`.
+    Variables, metrics and predictions come out as they would on one device, which `check_towers`
+    measures. To train, pass a head `optimizer=`, or wrap each optimizer in `TowerOptimizer`.
 
     Args:
         model_fn: Takes `features`, and any of `labels`, `mode`, `params` and `config`. Every
             tensor in the features and labels is a scalar or `[batch, ...]`.
-        loss_reduction: How a loss that no head made was reduced. A head knows its own.
+        loss_reduction: Whether to average or add up a term of the loss that cannot be taken apart,
+            and so gets a warning. Every other term is merged exactly, whatever this says.
         devices: One for each tower. Defaults to every local GPU, or else the CPU.
         aggregation_device: Holds the variables and merges the towers. Defaults to the only GPU,
             or else the CPU.
+        whole_batch_norm: Has Keras's batch norm layers train on the statistics of the whole batch,
+            as on one device, and not on each tower's. Every tower then normalizes all the rows.
 
     Returns:
         A `model_fn` of `(features, labels, mode, params, config)`, for any Estimator.
@@ -66,16 +71,21 @@ def replicate_model_fn(
         with tf.device(placement.HOST), tf.name_scope("split"):
             batch = {"features": features, "labels": labels}
             shards = split(batch, len(names)) if len(names) > 1 else []
-        towers = Towers(shards, aggregator, reduction)
-        with tf.compat.v1.device(towers.place):
+        towers = Towers(shards, aggregator, reduction, whole_batch_norm and mode == ModeKeys.TRAIN)
+        with tf.compat.v1.device(towers.place), graphs.new_ops() as built:
             if len(shards) < 2:
                 with towers.on(names[0]), towers.variables.tower("", towers.aggregating):
                     return build(features, labels)
             specs: list[EstimatorSpec] = []
             for index in reversed(range(len(shards))):
-                with Tower(towers, index, names[index]).building():
+                with (tower := Tower(towers, index, names[index])).building():
                     specs.insert(0, build(**shards[index].inputs))
-            return _merged(towers, specs)
+                # The lead comes next, and must know its sizes by the time that it merges a loss.
+                if index == 1 and towers.is_static and tower.has_a_hand_written_loss(specs[0].loss):
+                    towers.whole_losses = losses_for_the_whole_batch(towers, names[0], build, batch)
+            spec = _merged(towers, specs)
+        placement.drop_colocation(built)
+        return spec
 
     return replicated_model_fn
 
@@ -90,21 +100,16 @@ def _is_fed(features: Features) -> bool:
 def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:
     lead, merged = specs[0], {}
     joiner = Joiner(towers, strict=lead.mode == ModeKeys.PREDICT)
-    merger = towers.merger(towers.reduction)
     with towers.merging():
         for field in ("predictions", "export_outputs"):
             merged[field] = joiner.join(field, [getattr(spec, field) for spec in specs])
-        if lead.loss is not None:
-            merged["loss"] = merger.merge([spec.loss for spec in specs])
+    if lead.loss is not None:
+        merged["loss"], kinds = towers.merged_loss([spec.loss for spec in specs], towers.reduction)
+        settle_hand_made_gradients(towers, kinds)
     if lead.mode == ModeKeys.EVAL:
         merged["eval_metric_ops"] = merge_metrics(towers, [spec.eval_metric_ops for spec in specs])
     if lead.mode == ModeKeys.TRAIN:
         _check_training(towers, lead.train_op)
-        if towers.has_hand_made_gradients and not merger.is_plain:
-            raise ValueError(
-                "TowerOptimizer: with weights or regularization in the loss, the towers' own "
-                f"gradients do not add up to one device's. {HAND_MADE_ADVICE}"
-            )
     return lead._replace(**merged)
 
 

@@ -44,6 +44,12 @@ class Shard:
             return value
         return tf.where(self.has_rows, value, tf.zeros([], value.dtype))
 
+    def own_rows(self, value: tf.Tensor) -> tf.Tensor:
+        """`value`, or none of its rows if they come from a borrowed one."""
+        if self.has_rows is None:
+            return value
+        return value[: tf.where(self.has_rows, tf.shape(value)[0], 0)]
+
 
 def split(batch: Mapping[str, Any], count: int) -> list[Shard]:
     """Up to `count` shards: fewer if the batch is known to be smaller, none if it has no rows."""

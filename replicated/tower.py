@@ -5,6 +5,7 @@ gets the sum over all of them. From there on its graph is one device's: its loss
 and its train op, summaries and hooks are the ones that are kept.
 """
 
+import bisect
 import collections
 import contextlib
 import random
@@ -14,29 +15,47 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph
-from estimator_heads.distribute import replicas
+from estimator_heads.compat import graph_internals, keras_compat
+from estimator_heads.distribute import joining, replicas
+from estimator_heads.distribute.loss_merging import Facts, LossMerger
 from estimator_heads.metrics.layout import Packed, concatenate
-from estimator_heads.replicated import devices, metric_sums
+from estimator_heads.replicated import devices, metric_sums, sparse_gradients
 from estimator_heads.replicated.graph_collections import forgetting_entries
-from estimator_heads.replicated.losses import LossMerger
+from estimator_heads.replicated.losses import TowerCopies, kinds_of_terms
 from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.variables import SharedVariables
-from estimator_heads.specs.modes import read_reduction
+from estimator_heads.specs.modes import Reduction, read_reduction
 
 
 class Towers:
     """What the towers of one graph have in common."""
 
-    def __init__(self, shards: Sequence[Shard], aggregation_device: str, reduction: str) -> None:
-        self.shards, self.reduction = shards, reduction
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        aggregation_device: str,
+        reduction: str,
+        whole_batch_norm: bool = False,
+    ) -> None:
+        self.shards, self.reduction, self.whole_batch_norm = shards, reduction, whole_batch_norm
+        self.copies = TowerCopies(shards)
         self.graph = tf.compat.v1.get_default_graph()
         self.variables = SharedVariables()
         self.records: dict[Any, list[Any]] = collections.defaultdict(list)
         self.moved_metric_variables: set[tf.Operation] = set()
         self.has_train_op = False
-        self.has_hand_made_gradients = False
+        self.hand_made_gradient_weights: list[tf.Tensor] = []
+        """A flag for each merge of `tf.gradients`, which is set if the loss proves to be a sum."""
+        self.whole_losses: list[tf.Tensor] = []
+        """For a static batch size, the ghost's losses. The last is its spec's."""
+        self._starts: list[int] = []
         self._aggregation_device = self._device = aggregation_device
         self._merges: set[tf.Operation] = set()
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the batch size is known while the graph is built."""
+        return isinstance(self.shards[0].rows, int)
 
     @contextlib.contextmanager
     def on(self, device: str) -> Iterator[None]:
@@ -62,7 +81,7 @@ class Towers:
 
     def local_ops(self) -> set[tf.Operation]:
         """The ops that depend on the lead's own rows, or on noise drawn for them."""
-        noise = [op for op in self.graph.get_operations() if _is_noise(op)]
+        noise = [op for op in self.graph.get_operations() if graphs.is_random(op)]
         rows = [tensor.op for tensor in self.shards[0].tensors]
         return graphs.descendants(rows + noise, stop=self._merges.__contains__)
 
@@ -70,10 +89,34 @@ class Towers:
         """The ops that depend on another tower's rows."""
         return graphs.descendants(tensor.op for tensor in self.shards[1].tensors)
 
-    def merger(self, reduction: str | None) -> LossMerger:
-        return LossMerger(
-            self.shards, self.local_ops(), graphs.descendants(self._merges), reduction
+    def begin_a_tower(self) -> None:
+        self._starts.append(self.graph.version)
+
+    def tower_of(self, op: tf.Operation) -> int:
+        """Which tower built an op, counting in the order of building."""
+        return bisect.bisect(self._starts, self.graph.get_operations().index(op))
+
+    def merged_loss(
+        self, losses: Sequence[tf.Tensor], reduction: str | None, call: int = -1
+    ) -> tuple[tf.Tensor, set[str]]:
+        """The whole batch's loss from each tower's, and the kinds of terms that it has.
+
+        Args:
+            call: Which of the model's losses this is, counting in the order of building.
+        """
+        whole_loss = self.whole_losses[call] if self.whole_losses else None
+        facts = Facts(
+            sources=set(graphs.ops_of(self.shards[0].tensors)),
+            merged=self._merges,
+            batch_norm=keras_graph.batch_norm_ops(),
+            unknown_is_a_sum=reduction == Reduction.SUM,
+            whole_loss=whole_loss,
         )
+        merger = LossMerger(losses, self.copies, facts)
+        is_opaque = merger.seeing_the_batch or merger.has_unknown_sizes
+        kinds = {"other"} if is_opaque else kinds_of_terms(losses[0], merger.flow)
+        with self.merging():
+            return merger.merge(losses), kinds
 
 
 class Tower(replicas.Replicas):
@@ -81,16 +124,21 @@ class Tower(replicas.Replicas):
 
     def __init__(self, towers: Towers, index: int, device: str) -> None:
         self.towers, self.leads = towers, index == 0
+        self.normalizes_by_whole_batch = towers.whole_batch_norm
         self._index, self._device = index, device
         # The tower that is built first makes the variables, and so keeps the given seeds.
         self.seed_shift = len(towers.shards) - 1 - index
         self._calls: collections.Counter[str] = collections.Counter()
+        self.losses: list[tf.Tensor] = []
+        """Each loss that was given to this tower to merge, in order."""
+        self._reduced_by_heads: set[tf.Operation] = set()
         self.is_alone = False
         """Whether the lead is in the part that no other tower builds."""
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         towers, scope = self.towers, ""
+        towers.begin_a_tower()
         with contextlib.ExitStack() as stack:
             if not self.leads:
                 name = stack.enter_context(tf.compat.v1.name_scope(f"tower_{self._index}"))
@@ -136,22 +184,68 @@ class Tower(replicas.Replicas):
         """For the lead, the whole batch's loss. Other towers get their own back."""
         if self.is_alone and loss.op not in self.towers.local_ops():
             return loss
+        self.losses.append(loss)
         if (losses := self.exchange(what, loss)) is None:
             return loss
-        merger = self.towers.merger(reduction)
-        with self.towers.merging():
-            return merger.merge(losses)
+        return self.towers.merged_loss(losses, reduction, call=len(self.losses) - 1)[0]
+
+    def has_a_hand_written_loss(self, spec_loss: tf.Tensor | None) -> bool:
+        """Whether the rows reach any of this tower's losses other than through a head."""
+        rows = set(graphs.ops_of(self.towers.shards[self._index].tensors))
+        return any(
+            not rows.isdisjoint(graphs.in_data_order(op, self._reduced_by_heads.__contains__))
+            for op in graphs.ops_of([*self.losses, spec_loss])
+        )
+
+    @property
+    def index(self) -> int:
+        return self._index
+
+    def has_own_rows(self, value: object) -> bool:
+        if not tf.is_symbolic_tensor(value) or keras_compat.is_inferring_shapes():
+            return False
+        sources = graphs.in_data_order(graphs.ops_of(value)[0], set(joining.joins()).__contains__)
+        own = set(graphs.ops_of(self.towers.shards[self._index].tensors))
+        return sources[-1].graph is not self.towers.graph or not own.isdisjoint(sources)
+
+    def join(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The towers that are built earlier get a stand-in, which the lead then connects."""
+        tensor, shards = tf.convert_to_tensor(tensor), self.towers.shards
+        own, total = shards[self._index].rows, None
+        if isinstance(own, int) and tensor.shape.rank and tensor.shape[0] == own:
+            total = sum(shard.rows for shard in shards)
+        free = tf.TensorShape([None]).concatenate(tensor.shape[1:])
+        stand_in = tf.identity(tf.compat.v1.placeholder_with_default(tensor, free))
+        if (by_tower := self.exchange("whole_batch", (tensor, stand_in))) is not None:
+            tensors, stand_ins = zip(*by_tower, strict=True)
+            with self.towers.merging():
+                joined = self.towers.copies.join(tensors)
+            for each in stand_ins:
+                graph_internals.rewire(each.op, 0, joined)
+        shape = tf.TensorShape([total]).concatenate(tensor.shape[1:])
+        return joining.mark_as_joined(tf.ensure_shape(stand_in, shape))
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
-        if (terms := self.exchange("head loss", (numerator, denominator))) is None:
-            return super().reduce(numerator, denominator)
-        shards = self.towers.shards
+        terms = self.exchange("head loss", (numerator, denominator))
+        if terms is None or self._covers_the_batch(numerator):
+            loss = super().reduce(numerator, denominator)
+            self._reduced_by_heads.add(loss.op)
+            return loss
         with self.towers.merging():
             numerator, denominator = (
-                None if parts[0] is None else tf.add_n([*map(Shard.unless_borrowed, shards, parts)])
+                None if parts[0] is None else self.towers.copies.total(parts)
                 for parts in zip(*terms, strict=True)
             )
             return super().reduce(numerator, denominator)
+
+    def sync(self, gradients: replicas.Gradients) -> replicas.Gradients:
+        tower_of = self.towers.tower_of
+        return [sparse_gradients.as_on_one_device(gradient, tower_of) for gradient in gradients]
+
+    def _covers_the_batch(self, value: tf.Tensor) -> bool:
+        """Whether the lead computed a value from `whole_batch`, as every other tower did."""
+        joins = joining.joins()
+        return bool(joins) and value.op in graphs.descendants(joins) - self.towers.local_ops()
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         return self.merged_loss(penalty, None, "regularization")
@@ -164,6 +258,8 @@ class Tower(replicas.Replicas):
     def gather(self, sums: Packed) -> Packed | None:
         if (packs := self.exchange("metric", sums)) is None:
             return None
+        if self._covers_the_batch(sums.values):
+            return sums
         with self.towers.merging():
             pairs = zip(self.towers.shards, packs, strict=True)
             return concatenate([Packed(p.cells, s.unless_borrowed(p.values)) for s, p in pairs])
@@ -186,7 +282,3 @@ class Tower(replicas.Replicas):
                 yield
         finally:
             self.is_alone = before
-
-
-def _is_noise(op: tf.Operation) -> bool:
-    return "Random" in op.type or op.type in ("TruncatedNormal", "Multinomial")

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from estimator_heads import keras_graph, optimizers
-from estimator_heads.compat import keras_compat
+from estimator_heads import keras_graph, optimizers, validation
+from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.distribute import replicas
-from estimator_heads.replicated.tower import Tower
+from estimator_heads.replicated.split import Shard
+from estimator_heads.replicated.tower import Tower, Towers
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Gradient, GradientPairs, Optimizers, Variable
 
-HAND_MADE_ADVICE = (
+_HAND_MADE_ADVICE = (
     "Get the gradients from TowerOptimizer.compute_gradients(loss), which gives the whole batch's."
 )
 
@@ -77,7 +78,10 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
                 return [(tf.zeros_like(keras_compat.tf_variable(v)), v) for v in variables]
         how = optimizers.Backpropagation(None, grad_loss, gate_gradients, aggregation_method)
         with _leading():
-            return self._adapter.gradients(loss, variables, how)
+            pairs = self._adapter.gradients(loss, variables, how)
+            gradients, variables = [each for each, _ in pairs], [each for _, each in pairs]
+            synced = tower.sync(gradients) if isinstance(tower, Tower) else gradients
+            return list(zip(synced, variables, strict=True))
 
     def apply_gradients(
         self,
@@ -146,11 +150,46 @@ def _whole_batch(
         if by_tower is None or not re.search(r"(^|/)gradient(s|_tape)(_\d+)?/", gradient.op.name):
             raise ValueError(
                 f"TowerOptimizer: the gradient of {variable.name!r} was clipped or changed within "
-                f"one tower, which one device would not do. {HAND_MADE_ADVICE}"
+                f"one tower, which one device would not do. {_HAND_MADE_ADVICE}"
             )
-    towers.has_hand_made_gradients = True
-    merger, add = towers.merger(towers.reduction), towers.reduction == Reduction.SUM
+    # Whether the loss is a sum or a mean shows only in the spec, which sets this flag.
     with towers.merging():
+        towers.hand_made_gradient_weights.append(is_a_sum := tf.identity(False))
         gradients = zip(*([gradient for gradient, _ in own] for own in by_tower or ()), strict=True)
-        merged = [merger.weighted(parts, add) for parts in gradients]
+        merged = tower.sync([_combined(towers.shards, parts, is_a_sum) for parts in gradients])
     return [(gradient, variable) for gradient, (_, variable) in zip(merged, pairs, strict=True)]
+
+
+def _combined(
+    shards: Sequence[Shard], gradients: Sequence[Gradient], is_a_sum: tf.Tensor
+) -> Gradient:
+    """The sum of the towers' gradients, or their mean weighted by rows. Sparse ones stay sparse."""
+    is_sparse = all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
+    parts = []
+    for shard, gradient in zip(shards, gradients, strict=True):
+        values = gradient.values if is_sparse else tf.convert_to_tensor(gradient)
+        weight = tf.cast(tf.where(is_a_sum, 1.0, shard.fraction), values.dtype)
+        parts.append(shard.unless_borrowed(values * weight))
+    if not is_sparse:
+        return tf.add_n(parts)
+    indices = tf.concat([gradient.indices for gradient in gradients], 0)
+    return tf.IndexedSlices(tf.concat(parts, 0), indices, gradients[0].dense_shape)
+
+
+def settle_hand_made_gradients(towers: Towers, kinds: set[str]) -> None:
+    """Combines what came from `tf.gradients` as the loss's terms demand, if any way will do."""
+    is_a_sum = towers.reduction == Reduction.SUM or kinds == {"sum"}
+    if not towers.hand_made_gradient_weights:
+        return
+    if "weighted" in kinds or (is_a_sum and "penalty" in kinds):
+        raise ValueError(
+            "TowerOptimizer: with weights or regularization in the loss, the towers' own "
+            f"gradients do not add up to one device's. {_HAND_MADE_ADVICE}"
+        )
+    if not kinds <= ({"sum"} if is_a_sum else {"mean", "penalty"}):
+        validation.warn(
+            "TowerOptimizer: the loss is no plain sum or mean of rows, so the towers' own "
+            f"gradients may not add up to one device's. {_HAND_MADE_ADVICE}"
+        )
+    for flag in towers.hand_made_gradient_weights:
+        graph_internals.rewire(flag.op, 0, tf.constant(is_a_sum))

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
 from tensorflow.python.framework import kernels
@@ -157,3 +158,7 @@ def wires_keras_by_itself(estimator: object) -> bool:
 def is_tpu_graph() -> bool:
     ops = tf.compat.v1.get_default_graph().get_operations()
     return any(op.type == "TPUReplicateMetadata" for op in ops)
+
+
+def tpu_shard_index() -> tf.Tensor:
+    return xla.replica_id()

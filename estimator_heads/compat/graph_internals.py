@@ -1,7 +1,7 @@
 """Each private name of TensorFlow's graphs and savers that the library needs."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast
 
 import tensorflow as tf
@@ -129,3 +129,23 @@ def beside(op: tf.Operation) -> Iterator[None]:
     with tf.control_dependencies(None):
         op.graph._set_control_flow_context(op._get_control_flow_context())
         yield
+
+
+def create_op(
+    kind: str,
+    inputs: Sequence[tf.Tensor],
+    dtypes: Sequence[tf.DType],
+    attributes: Mapping[str, tf.compat.v1.AttrValue],
+) -> tf.Operation:
+    """Builds an op from its raw attributes, and tells any tape of it, as `tf.raw_ops` would."""
+    graph = tf.compat.v1.get_default_graph()
+    op = graph._create_op_internal(kind, list(inputs), list(dtypes), attrs=dict(attributes))
+    recorded = [part for each in op.op_def.attr for part in (each.name, op.get_attr(each.name))]
+    tf.__internal__.record_gradient(kind, list(inputs), tuple(recorded), op.outputs)
+    return op
+
+
+def set_device(op: tf.Operation, device: str) -> None:
+    """Puts an op on a device, and frees it from the ops that it was to be colocated with."""
+    op._clear_attr("_class")
+    op._set_device(device)

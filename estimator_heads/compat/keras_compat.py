@@ -73,6 +73,8 @@ def has_own_penalties(layer: Layer) -> bool:
 
 def is_inferring_shapes() -> bool:
     """Whether Keras 3 is running a layer only to learn its shapes, and keeps no writes."""
+    if not is_keras_3_loaded():
+        return False
     scopes = importlib.import_module("keras.src.backend.common.stateless_scope")
     return bool(scopes.in_stateless_scope())
 
@@ -111,3 +113,14 @@ def with_autograph(method: types.MethodType) -> Function:
         converted = tf.autograph.to_graph(method.__func__)
         return types.MethodType(converted, method.__self__)
     return cast(Function, autograph.tf_convert(method, autograph.control_status_ctx()))
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The mask that an earlier layer has attached to a tensor."""
+    return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask(tensor: tf.Tensor, mask: object) -> tf.Tensor:
+    if mask is not None:
+        tensor._keras_mask = mask
+    return tensor

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.distribute import joining
 from estimator_heads.distribute.reductions import is_sum
 from estimator_heads.metrics.layout import Packed
 
@@ -26,6 +27,22 @@ class Replicas:
 
     share = 1.0
     """The part of the step's loss that this copy's loss stands for."""
+
+    normalizes_by_whole_batch = False
+    """Whether batch norm layers are to see the rows of all copies."""
+
+    @property
+    def index(self) -> int | tf.Tensor:
+        """This copy's place in the order of the batch."""
+        return 0
+
+    def has_own_rows(self, value: object) -> bool:
+        """Whether this is a tensor of the model's graph that comes from this copy's rows alone."""
+        return False
+
+    def join(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The rows of all copies. See `whole_batch`."""
+        return tensor
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
         """A loss from this copy's sums. Vectors are divided element by element, then added."""
@@ -74,15 +91,30 @@ class StrategyReplicas(Replicas):
     """A `tf.distribute` replica. The losses of all replicas add up to the step's loss."""
 
     def __init__(self, count: int) -> None:
-        self.share = 1 / count
+        self.count, self.share = count, 1 / count
+
+    @property
+    def index(self) -> tf.Tensor:
+        return tf.distribute.get_replica_context().replica_id_in_sync_group
+
+    def join(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tf.executing_eagerly():
+            raise RuntimeError("whole_batch: replicas must run in a tf.function, got eager mode.")
+        tensor = tf.convert_to_tensor(tensor)
+        return joining.join_by_adding(tensor, self.index, self.count, differentiable_sum)
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
-        if denominator is not None:
+        if denominator is None:
+            numerator = _counted_once(numerator, self.count)
+        else:
             denominator = sum_over_replicas(tf.stop_gradient(denominator))
         return super().reduce(numerator, denominator)
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         return penalty * self.share
+
+    def gather(self, sums: Packed) -> Packed | None:
+        return Packed(sums.cells, _counted_once(sums.values, self.count))
 
     def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return sum_over_replicas(loss)
@@ -104,8 +136,20 @@ class TpuShards(Replicas):
     def __init__(self, count: int) -> None:
         self.count = count
 
+    @property
+    def index(self) -> tf.Tensor:
+        return compat.tpu_shard_index()
+
+    def join(self, tensor: tf.Tensor) -> tf.Tensor:
+        total = tf.compat.v1.tpu.cross_replica_sum
+        return joining.join_by_adding(tf.convert_to_tensor(tensor), self.index, self.count, total)
+
+    def gather(self, sums: Packed) -> Packed | None:
+        return Packed(sums.cells, _counted_once(sums.values, self.count))
+
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
         total = tf.compat.v1.tpu.cross_replica_sum
+        numerator = _counted_once(numerator, self.count) if denominator is None else numerator
         return super().reduce(total(numerator), None if denominator is None else total(denominator))
 
     def merge_reduced_loss(
@@ -121,6 +165,23 @@ class TpuShards(Replicas):
     def sync(self, gradients: Gradients) -> Gradients:
         total = tf.compat.v1.tpu.cross_replica_sum
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
+
+
+def _counted_once(value: tf.Tensor, count: int) -> tf.Tensor:
+    """A copy's part of a sum. If every copy has the whole batch's, that is a share of it."""
+    return value / count if joining.comes_from_joins_alone(value) else value
+
+
+def differentiable_sum(value: tf.Tensor) -> tf.Tensor:
+    """The sum over replicas. Each of them uses it, so its gradient is a sum over them too."""
+    summed = tf.stop_gradient(sum_over_replicas(tf.stop_gradient(value)))
+    if not value.dtype.is_floating:
+        return summed
+
+    def backward(gradient: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return sum_over_replicas(tf.convert_to_tensor(gradient)), None
+
+    return tf.custom_gradient(lambda own, total: (tf.identity(total), backward))(value, summed)
 
 
 def sum_over_replicas(values: _Nest) -> _Nest:

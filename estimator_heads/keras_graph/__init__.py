@@ -19,6 +19,7 @@ The wrappers keep no state but the record, and do nothing in eager mode.
 from estimator_heads.keras_graph import patches
 from estimator_heads.keras_graph.completion import building_a_model, completed, with_updates
 from estimator_heads.keras_graph.layers import (
+    batch_norm_ops,
     layer_state,
     record_loss,
     trainable_variables,
@@ -34,6 +35,7 @@ from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
 
 __all__ = [
+    "batch_norm_ops",
     "building_a_model",
     "completed",
     "evaluation_pairs",

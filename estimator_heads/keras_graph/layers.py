@@ -11,6 +11,7 @@ from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.keras_compat import tf_variable
 from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.distribute import replicas
+from estimator_heads.distribute.whole_batch import on_own_rows, whole_batch
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans
 from estimator_heads.keras_graph.record import Activity, Record
@@ -81,10 +82,39 @@ def record_call(original: Function, layer: Layer, /, *args: object, **kwargs: ob
             "the first one writes. Run it on one device, or pass its state in the features."
         )
     with spans.recording(record, Activity.CALL, layer, [args, kwargs]):
-        outputs = original(layer, *args, **kwargs)
+        if replicas.current().normalizes_by_whole_batch and _is_batch_norm(layer):
+            outputs = _normalize_by_whole_batch(original, layer, *args, **kwargs)
+        else:
+            outputs = original(layer, *args, **kwargs)
     if keras_compat.is_keras_3(layer):
         _share_constraints(layer)
     return outputs
+
+
+def batch_norm_ops() -> set[tf.Operation]:
+    """The ops that batch norm layers have built in the current graph."""
+    record, graph = records.current(), tf.compat.v1.get_default_graph()
+    calls = [] if record is None else record.spans.get(graph, [])
+    found = [span for span in calls if _is_batch_norm(span.owner)]
+    ops = graph.get_operations() if found else []
+    return {op for span in found for op in ops[span.start : span.stop]}
+
+
+def _is_batch_norm(layer: object) -> bool:
+    names = ("BatchNormalization", "BatchNormalizationBase")
+    return any(keras_compat.is_keras(layer, name) for name in names)
+
+
+def _normalize_by_whole_batch(
+    original: Function, layer: Layer, /, inputs: tf.Tensor, *args: object, **kwargs: object
+) -> object:
+    """Normalizes the rows of all towers, and gives this one its own back."""
+    if not replicas.current().has_own_rows(inputs):
+        return original(layer, inputs, *args, **kwargs)
+    if (mask := kwargs.get("mask", keras_compat.mask_of(inputs))) is not None:
+        kwargs["mask"] = whole_batch(mask)
+    outputs = on_own_rows(lambda: original(layer, whole_batch(inputs), *args, **kwargs), inputs)
+    return keras_compat.with_mask(outputs, mask)
 
 
 def record_penalties(original: Function, layer: Layer) -> list[tf.Tensor]:

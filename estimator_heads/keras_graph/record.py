@@ -200,6 +200,8 @@ def following_the_lead() -> Iterator[None]:
     """Builds a tower that reads the model's state, and leaves writing it to the lead."""
     graph = tf.compat.v1.get_default_graph()
     start = graph.version
-    yield
-    if (record := current()) is not None:
-        record.followers.append(range(start, graph.version))
+    try:
+        yield
+    finally:
+        if (record := current()) is not None:
+            record.followers.append(range(start, graph.version))

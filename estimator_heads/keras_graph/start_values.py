@@ -5,13 +5,11 @@ replaces an initializer, and so overrules them. A value that is computed from ot
 assigned after the initializers. `scaffolds` does both.
 """
 
-import contextlib
-
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from estimator_heads import compat, graphs
+from estimator_heads import compat, evaluation, graphs
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans, writes
 from estimator_heads.keras_graph.record import Activity, Record
@@ -108,43 +106,29 @@ def _is_fixed(value: object) -> bool:
         return all(map(_is_fixed, value))
     if not tf.is_symbolic_tensor(value):
         return not _is_symbolic(value)
-    return not any(map(_varies, graphs.ancestors(graphs.ops_of(value), stop=_varies)))
-
-
-def _varies(op: tf.Operation) -> bool:
-    """Whether an op gives the input or a variable. A random draw can be made once and kept."""
-    is_random = "Random" in op.type or op.type == "TruncatedNormal"
-    is_stateful = op.op_def.is_stateful and not is_random and op.type not in ("RestoreV2", "Assert")
-    return bool(is_stateful or op.type.startswith("Placeholder"))
+    return not any(
+        map(evaluation.varies, graphs.ancestors(graphs.ops_of(value), stop=evaluation.varies))
+    )
 
 
 def _needs_more_than_variables(op: tf.Operation) -> bool:
     """Whether an op needs the input, or the name of a file to restore from."""
     sources = graphs.ancestors([op], stop=lambda each: each.type in _READS)
     others = (each for each in sources if each.type not in _READS)
-    return any(_varies(each) or each.type == "RestoreV2" for each in others)
+    return any(evaluation.varies(each) or each.type == "RestoreV2" for each in others)
 
 
 def _evaluate(record: Record, tensor: tf.Tensor) -> npt.ArrayLike:
-    """A tensor's value at the start, computed in a copy of its ops, as the graph is unfinished."""
+    """A tensor's value before the first step."""
     variables = {p.op: v for v in tf.compat.v1.global_variables() for p in graphs.parts(v)}
     variables |= {p.op: v for v in tf.compat.v1.local_variables() for p in graphs.parts(v)}
-    feed, copy = {}, tf.compat.v1.GraphDef()
-    for op in graphs.ancestors([tensor.op], stop=_varies):
-        node = copy.node.add(name=op.name)
-        if op.type == "ReadVariableOp" and (owner := graphs.variable_op(op.inputs[0])) in variables:
-            node.op, node.attr["dtype"].type = "Placeholder", op.outputs[0].dtype.as_datatype_enum
-            feed[op.outputs[0].name] = start_value(record, variables[owner])
-        elif _varies(op):
-            raise ValueError(
-                "A start value must be known before the first step, got "
-                f"{tensor.name!r}, which depends on {op.name!r}."
-            )
-        else:
-            node.CopyFrom(op.node_def)
-            node.ClearField("device")
-            with contextlib.suppress(KeyError):
-                del node.attr["_class"]  # It names ops that are not copied.
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.compat.v1.import_graph_def(copy, name="")
-        return np.asarray(session.run(tensor.name, feed))
+
+    def read(variable: tf.Operation) -> npt.ArrayLike | None:
+        return start_value(record, variables[variable]) if variable in variables else None
+
+    if (value := evaluation.evaluate(tensor, read)) is None:
+        raise ValueError(
+            f"A start value must be known before the first step, got {tensor.name!r}, which "
+            "depends on the input."
+        )
+    return value

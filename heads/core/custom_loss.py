@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from estimator_heads import keras_graph
 from estimator_heads.compat import keras_compat
+from estimator_heads.distribute.whole_batch import on_own_rows
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.aliases import LossFunction
 from estimator_heads.heads.core.checks import Checks
@@ -49,12 +50,17 @@ class CustomLoss:
         if self._is_keras:
             losses = self._keras_losses(labels, logits, checks)
         else:
-            losses = self._loss_fn(
-                labels=tensors.shaped_like(labels, given),
-                logits=tensors.shaped_like(logits, given),
+            arguments = {
+                "labels": tensors.shaped_like(labels, given),
+                "logits": tensors.shaped_like(logits, given),
                 **({"features": features} if self._takes_features else {}),
+            }
+            losses = on_own_rows(
+                lambda: tensors.as_floats(
+                    checks.owner, "the result of loss_fn", self._loss_fn(**arguments)
+                ),
+                like=given,
             )
-            losses = tensors.as_floats(checks.owner, "the result of loss_fn", losses)
             widths = [self._task.loss_width]
             losses = tensors.aligned("the result of loss_fn", losses, given, widths, checks)
         # A loss such as the hinge can turn a NaN logit into a plausible number.
@@ -73,7 +79,10 @@ class CustomLoss:
             # Keras averages over the last axis. A new one of size 1 keeps each output's loss apart.
             labels, logits = labels[..., None], logits[..., None]
         return tf.reshape(
-            keras_graph.record_loss(self._loss_fn.call, labels, logits), [-1, self._task.loss_width]
+            on_own_rows(
+                lambda: keras_graph.record_loss(self._loss_fn.call, labels, logits), like=logits
+            ),
+            [-1, self._task.loss_width],
         )
 
 

@@ -91,10 +91,13 @@ class RealSteps(Forwarding):
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> Losses:
-        is_one_of_several = type(replicas.current()) is not replicas.Replicas
+        # Towers merge such a mean exactly, where replicas and TPU shards do not.
+        is_one_of_several = isinstance(
+            replicas.current(), replicas.StrategyReplicas | replicas.TpuShards
+        )
         if is_one_of_several and not is_sum(self.loss_reduction):
             validation.warn(
-                f"{self._inner._owner}: each tower or replica averages its own real steps, so the "
+                f"{self._inner._owner}: each copy averages its own real steps, so the "
                 "loss may differ from one device's where their numbers differ. Subclass "
                 "eh.SingleHead, or sum the loss and say so in loss_reduction."
             )

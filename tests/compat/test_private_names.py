@@ -75,9 +75,10 @@ cross_shard = lambda: v1.tpu.CrossShardOptimizer(v1.train.AdamOptimizer())  # no
 EVERYWHERE = [
     (tf.Graph, "_add_control_dependencies _get_function experimental_acd_manager"),
     (tf.Graph, "_get_control_flow_context _set_control_flow_context _unsafe_unfinalize"),
-    (tf.Graph, "_is_loss_scaled_by_optimizer"),
+    (tf.Graph, "_is_loss_scaled_by_optimizer _create_op_internal"),
+    (lambda: tf.keras.layers.Masking()(tf.ones([1, 1, 1])), "_keras_mask"),
     (lambda: tf.__internal__.FuncGraph("body"), "_add_scope_exit_callback"),
-    (op, "_add_control_input _update_input _get_control_flow_context"),
+    (op, "_add_control_input _update_input _get_control_flow_context _clear_attr _set_device"),
     (branch_attributes, "_read_only_resource_inputs"),
     (lambda: tf.Tensor, "_USE_EQUALITY"),
     (lambda: tf.Variable(1.0), "_constraint"),

@@ -66,15 +66,23 @@ def test_a_multi_head_of_own_and_ours_in_an_estimator(base, method, tmp_path):
     assert_close(next(model.predict(data))["ours", "predictions"], LOGITS[0, :, None])
 
 
-def test_a_mean_that_towers_take_apart_is_warned_of():
-    head = eh.SequentialHeadWrapper(absolute_error_head("ours"), "mask")
+def test_towers_average_an_own_heads_real_steps_exactly():
+    head = eh.SequentialHeadWrapper(absolute_error_head("ours", weight_key="w"), "mask", "w")
 
     def model_fn(features, labels, mode):
-        return head.create_estimator_spec(features, mode, features["w"], labels)
+        return head.create_estimator_spec(features, mode, features["x"], labels)
 
-    with graphs.new_graph(), pytest.warns(RuntimeWarning, match="averages its own real steps"):
-        batch = tf.nest.map_structure(tf.constant, (FEATURES, LABELS))
-        eh.replicate_model_fn(model_fn, devices=graphs.cpus(2))(*batch, "eval")
+    with graphs.new_graph():
+        batch = tf.nest.map_structure(tf.constant, (FEATURES | {"x": LOGITS}, LABELS))
+        spec = eh.replicate_model_fn(model_fn, devices=graphs.cpus(2))(*batch, "eval")
+        with graphs.session() as session:
+            assert_close(session.run(spec.loss), ERROR)
+
+
+def test_replicas_that_average_their_own_real_steps_are_warned_of():
+    head = eh.SequentialHeadWrapper(absolute_error_head("ours"), "mask")
+    with pytest.warns(RuntimeWarning, match="averages its own real steps"):
+        graphs.mirrored().run(lambda: head.loss(LOGITS, LABELS, FEATURES))
 
 
 def test_logits_may_leave_out_a_last_axis_of_one():

@@ -1,0 +1,57 @@
+"""Joins the rows of copies that can only add tensors up, as replicas and TPU shards can."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from estimator_heads import compat, graphs
+
+# The key is a tuple because a graph exports only those collections that have string keys.
+_JOINS = ("estimator_heads", "joins of all copies' rows")
+_INPUTS = ("Placeholder", "IteratorGetNext", "OptionalGetValue", "InfeedDequeue")
+
+
+def join_by_adding(
+    tensor: tf.Tensor, index: int | tf.Tensor, count: int, total: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """Each copy puts its rows in its own slot of a stack of zeros, and the stacks are added."""
+    if tensor.dtype == tf.string:
+        raise ValueError("whole_batch: replicas and TPU shards cannot exchange strings. Pass ids.")
+    narrow = tensor.dtype.is_bool or (tensor.dtype.is_integer and compat.in_xla())
+    own, is_own = tf.cast(tensor, tf.int32) if narrow else tensor, tf.equal(tf.range(count), index)
+    sizes = None  # Under XLA all copies have one size.
+    if not compat.in_xla():
+        sizes = total(tf.where(is_own, tf.shape(own)[0], 0))
+        padding = tf.scatter_nd(
+            [[0, 1]], [tf.reduce_max(sizes) - tf.shape(own)[0]], [tf.rank(own), 2]
+        )
+        own = tf.pad(own, padding)
+    is_own = tf.reshape(is_own, tf.concat([[count], tf.ones_like(tf.shape(own))], 0))
+    stack = total(tf.where(is_own, own[None], tf.zeros([], own.dtype)))
+    if sizes is None:
+        joined = tf.concat(tf.unstack(stack, count), 0)
+    else:
+        joined = tf.gather_nd(stack, tf.where(tf.sequence_mask(sizes)))
+    rows = tensor.shape[0] and tensor.shape[0] * count if sizes is None else None
+    shape = tf.TensorShape([rows]).concatenate(tensor.shape[1:])
+    return mark_as_joined(tf.ensure_shape(tf.cast(joined, tensor.dtype), shape))
+
+
+def mark_as_joined(tensor: tf.Tensor) -> tf.Tensor:
+    tf.compat.v1.add_to_collection(_JOINS, tensor.op)
+    return tensor
+
+
+def joins() -> list[tf.Operation]:
+    """The ops of the current graph that give the rows of all copies."""
+    return [] if tf.executing_eagerly() else list(tf.compat.v1.get_collection(_JOINS))
+
+
+def comes_from_joins_alone(tensor: tf.Tensor) -> bool:
+    """Whether a tensor sees the input through `whole_batch` only, so all copies have the same."""
+    if not (found := set(joins())) or not tf.is_symbolic_tensor(tensor):
+        return False
+    sources = set(graphs.in_data_order(tensor.op, stop=found.__contains__))
+    captures = set(graphs.ops_of(getattr(tensor.graph, "internal_captures", [])))
+    inputs = [op for op in sources - found - captures if op.type.startswith(_INPUTS)]
+    return bool(sources & found) and all(op.outputs[0].dtype == tf.resource for op in inputs)

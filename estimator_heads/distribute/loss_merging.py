@@ -1,0 +1,238 @@
+"""Makes the whole batch's loss from the losses that copies of a model computed by themselves.
+
+A loss has a scalar tail. Walking back from it, nothing has rows until a reduction:
+
+    sqrt(reduce_sum(errors) / reduce_sum(weights)) + penalty
+         ^^^^^^^^^^^^^^^^^^   ^^^^^^^^^^^^^^^^^^^
+
+The copies are merged at those reductions, and the tail is built once more on the merged values,
+whatever its ops are. What does not depend on the rows, such as the penalty, counts once.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.distribute.row_flow import SIZES, RowFlow, are_alike, find_twins
+
+Tensors = tuple[tf.Tensor, ...]
+"""The same tensor in each of the copies."""
+
+_ON_ANY_AXIS = {"Sum", "L2Loss", "Mean", *SIZES}
+# Past this many ops, rows that depend on a statistic of the batch are not computed over again.
+_MOST_OPS_TO_REDO = 100
+
+
+class Copies(Protocol):
+    """The copies of a model, each with its own rows."""
+
+    @property
+    def rows(self) -> Sequence[int | tf.Tensor]:
+        """How many rows each has."""
+
+    def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The sum over all copies."""
+
+    def join(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The concatenation over all copies, along axis 0."""
+
+    def warn(self, op: tf.Operation, reason: str) -> None:
+        """Reports, once, that the loss may differ from one device's because of this op."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What is known of the first copy, beyond its graph.
+
+    Attributes:
+        sources: The ops that give its rows.
+        merged: The ops whose values cover the whole batch already.
+        batch_norm: The ops of layers that are meant to see one copy's rows.
+        unknown_is_a_sum: Whether to add up, and not average, a term that cannot be taken apart.
+        whole_loss: For a static batch size, the loss as built for the whole batch, if it could be.
+    """
+
+    sources: Collection[tf.Operation]
+    merged: Collection[tf.Operation] = ()
+    batch_norm: Collection[tf.Operation] = ()
+    unknown_is_a_sum: bool = False
+    whole_loss: tf.Tensor | None = None
+
+
+class LossMerger:
+    """Merges one loss.
+
+    Attributes:
+        flow: How the first copy's ops depend on its rows.
+        seeing_the_batch: Its ops that compute rows from a statistic of the batch.
+        has_unknown_sizes: Whether any constant may stand for a copy's number of rows.
+    """
+
+    def __init__(self, losses: Sequence[tf.Tensor], copies: Copies, facts: Facts) -> None:
+        self._copies, self._facts = copies, facts
+        whole = facts.whole_loss
+        twins = {} if whole is None else find_twins(losses[0], whole, stop=facts.merged)
+        self.flow = RowFlow(losses[0], facts.sources, facts.merged, twins)
+        is_static = isinstance(copies.rows[0], int)
+        self.has_unknown_sizes = is_static and whole is None and bool(self.flow.local)
+        self._done: dict[object, tf.Tensor] = {}
+        self._redone: dict[object, Tensors] = {}
+        self.seeing_the_batch = self._rows_that_see_the_batch()
+        self._warn_of_mixed_rows()
+
+    def merge(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The whole batch's value of the loss, or of any tensor of its tail."""
+        key = tensors[0].ref()
+        if key not in self._done:
+            self._done[key] = self._merge(tuple(tensors))
+        return self._done[key]
+
+    def _merge(self, tensors: Tensors) -> tf.Tensor:
+        first, op = tensors[0], tensors[0].op
+        if op not in self.flow.local:
+            return first
+        if op in self.flow.static_sizes:
+            return tf.constant(tf.get_static_value(self.flow.twins[op].outputs[0]), first.dtype)
+        operands = _operands(tensors)
+        takes_rows = any(tensor.op in self.flow.with_rows for tensor in op.inputs)
+        if operands is None or op in self.flow.with_rows:
+            return self._guess(tensors, "the copies do not reduce their rows in one way")
+        if takes_rows and not self.flow.reduces_rows(op):
+            return self._guess(tensors, "it takes rows, and is no reduction")
+        if takes_rows and self.has_unknown_sizes and op.type in ("Sum", "L2Loss"):
+            return self._guess(tensors, "the model_fn cannot be built for the whole static batch")
+        if takes_rows and op.type not in _ON_ANY_AXIS and not self._can_join_rows(op):
+            return self._guess(tensors, "its rows are not on axis 0")
+        if takes_rows:
+            return self._merge_reduction(op, self._redo(operands[0]))
+        if op.type in SIZES | {"Rank", "ShapeN"} or not op.op_def.is_stateful or op.type == "If":
+            return graphs.copy_of(op, list(map(self.merge, operands))).outputs[first.value_index]
+        return self._guess(tensors, "it has state")
+
+    def _warn_of_mixed_rows(self) -> None:
+        """Looks for an op such as `top_k`, which makes a fixed number of values from the rows."""
+        flow = self.flow
+        for op in flow.ops:
+            if op not in flow.local or op in flow.sources or op in self._facts.batch_norm:
+                continue
+            if op in flow.with_rows and flow.ends_rows(op) and not self.has_unknown_sizes:
+                self._copies.warn(op, "it mixes the rows of one copy, and is no reduction")
+            takes_values = any(x.dtype.is_floating and x.op in flow.local for x in op.inputs)
+            if takes_values and not are_alike(op, flow.twins.get(op, op)):
+                self._copies.warn(op, "the model_fn builds other ops for the whole static batch")
+
+    # Reductions.
+
+    def _can_join_rows(self, op: tf.Operation) -> bool:
+        return op.outputs[0].shape.rank == 0 or self.flow.may_have_rows_first(op.inputs[0])
+
+    def _merge_reduction(self, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+        if op.type == "Shape":
+            return tf.cast(self._whole_shape(inputs), op.outputs[0].dtype)
+        if op.type in ("Sum", "L2Loss", "Size"):
+            return self._copies.total([_beside(x, op, [x, *op.inputs[1:]]) for x in inputs])
+        if op.type == "Mean":
+            return self._whole_mean(op, inputs)
+        # For any other reduction, joining the rows is exact, even in how ties share a gradient.
+        if op.outputs[0].shape.rank == 0:
+            joined = self._copies.join([tf.reshape(x, [-1]) for x in inputs])
+            return graphs.copy_of(op, [joined, tf.constant(0)]).outputs[0]
+        return graphs.copy_of(op, [self._copies.join(inputs), op.inputs[1]]).outputs[0]
+
+    def _whole_mean(self, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
+        """A sum over a count, so that a copy which selects no row adds nothing, and no NaN."""
+        result = op.outputs[0]
+        wide = tf.float32 if result.dtype in (tf.float16, tf.bfloat16) else result.dtype
+        axes = None if result.shape.rank == 0 else op.inputs[1]
+        sums = []
+        for rows in inputs:
+            with tf.device(rows.device):
+                sums.append(tf.reduce_sum(tf.cast(rows, wide), axes, op.get_attr("keep_dims")))
+        count = self._copies.total([tf.size(x) for x in inputs]) // result.shape.num_elements()
+        divide = tf.truncatediv if wide.is_integer else tf.divide
+        return tf.cast(divide(self._copies.total(sums), tf.cast(count, wide)), result.dtype)
+
+    def _whole_shape(self, inputs: Tensors) -> tf.Tensor:
+        """The rows are on the axis where the copies differ, or else on the first that fits."""
+        shapes = self._copies.join([tf.shape(x)[None] for x in inputs])
+        first, rank = shapes[0], tf.size(shapes[0])
+        differs = tf.cast(tf.reduce_any(tf.not_equal(shapes, first), 0), tf.int32)
+        rows = self._copies.join([tf.reshape(each, [1]) for each in self._copies.rows])[0]
+        fits = tf.cast(tf.equal(first, rows), tf.int32)
+        is_the_axis = tf.equal(tf.range(rank), tf.argmax(2 * differs + fits, output_type=tf.int32))
+        whole = tf.where(is_the_axis, tf.reduce_sum(shapes, 0), first)
+        return tf.ensure_shape(whole, [inputs[0].shape.rank])
+
+    # Rows that are computed from a statistic of the batch, as in a variance.
+
+    def _rows_that_see_the_batch(self) -> set[tf.Operation]:
+        flow, facts, found = self.flow, self._facts, set[tf.Operation]()
+        for op in flow.ops:
+            is_computed = op in flow.with_rows and op not in flow.sources
+            sees_the_batch = (x.op in found or self._is_a_statistic(x) for x in op.inputs)
+            if is_computed and op not in facts.batch_norm and any(sees_the_batch):
+                found.add(op)
+        obstacles = [op for op in found if op.op_def.is_stateful or op.type.endswith("While")]
+        if obstacles or len(found) > _MOST_OPS_TO_REDO:
+            first = next(op for op in flow.ops if op in found)
+            self._copies.warn(first, "it computes each row from a statistic of one copy's rows")
+            return set()
+        return found
+
+    def _is_a_statistic(self, tensor: tf.Tensor) -> bool:
+        """Integers are taken for sizes, which shape a copy's own rows, unless they are counts."""
+        is_reduced = tensor.op in self.flow.local and tensor.op not in self.flow.with_rows
+        are_counts = tensor.op.type == "Sum" and tensor.shape.rank != 0
+        return bool(is_reduced and (tensor.dtype.is_floating or are_counts))
+
+    def _redo(self, tensors: Tensors) -> Tensors:
+        """Each copy's rows as they would be, had they seen the whole batch's statistics."""
+        first = tensors[0]
+        if self._is_a_statistic(first):
+            return (self.merge(tensors),) * len(tensors)
+        if first.op not in self.seeing_the_batch:
+            return tensors
+        if (operands := _operands(tensors)) is None:
+            self._copies.warn(first.op, "the copies do not compute their rows in one way")
+            return tensors
+        if first.ref() not in self._redone:
+            by_copy = zip(*map(self._redo, operands), strict=True)
+            ops = [_copy_in_place(x.op, inputs) for x, inputs in zip(tensors, by_copy, strict=True)]
+            self._redone[first.ref()] = tuple(op.outputs[first.value_index] for op in ops)
+        return self._redone[first.ref()]
+
+    # What cannot be taken apart.
+
+    def _guess(self, tensors: Tensors, reason: str) -> tf.Tensor:
+        self._copies.warn(tensors[0].op, reason)
+        if not tensors[0].dtype.is_floating:
+            return tensors[0]
+        if self._facts.unknown_is_a_sum:
+            return self._copies.total(tensors)
+        rows = [tf.cast(each, tensors[0].dtype) for each in self._copies.rows]
+        weighted = [tensor * weight for tensor, weight in zip(tensors, rows, strict=True)]
+        return self._copies.total(weighted) / self._copies.total(rows)
+
+
+def _operands(tensors: Tensors) -> list[Tensors] | None:
+    """Each input of the op that gives the tensors, if that is one kind of op in every copy."""
+    if len({(each.op.type, len(each.op.inputs), each.value_index) for each in tensors}) > 1:
+        return None
+    return list(zip(*(each.op.inputs for each in tensors), strict=True))
+
+
+def _copy_in_place(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    with tf.device(op.device):
+        return graphs.copy_of(op, inputs)
+
+
+def _beside(rows: tf.Tensor, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The op's result for a copy's rows, computed where they are."""
+    if op.type == "Sum" and op.outputs[0].shape.rank == 0:  # Copies may differ in their rank.
+        with tf.device(rows.device):
+            return tf.reduce_sum(rows)
+    with tf.device(rows.device):
+        return graphs.copy_of(op, inputs).outputs[0]

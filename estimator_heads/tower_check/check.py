@@ -1,0 +1,230 @@
+"""Runs a model on one device and on towers, from the same weights, and compares the results."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.export.outputs import flat_key
+from estimator_heads.model_fn import ModelFn, call_with_accepted
+from estimator_heads.replicated.replicate import replicate_model_fn
+from estimator_heads.runner.estimator import Estimator
+from estimator_heads.runner.inputs import InputFn, check_input_fn
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.specs.modes import ModeKeys, Reduction
+from estimator_heads.tower_check.batches import FirstBatch
+from estimator_heads.tower_check.noise import Noise
+from estimator_heads.tower_check.report import Difference, Report
+
+Values = dict[str, npt.NDArray[Any]]
+
+_TOLERANCE = 1e-4
+_IN_THE_MODEL = "The model's rows see each other. Pass those tensors through eh.whole_batch."
+_IN_THE_LOSS = (
+    "The loss's rows see each other, as in an in-batch softmax: compute it from eh.whole_batch of "
+    "its inputs."
+)
+_IN_A_METRIC = "A metric is fed something that each tower computed from all its own rows."
+_IN_THE_STEP = (
+    "The loss or model differs in training, where rows may see each other (use eh.whole_batch), "
+    "or the update does not come from a head or from TowerOptimizer.compute_gradients."
+)
+_BATCH_NORM = "Batch norm sees each tower's rows. With whole_batch_norm=True the step is equal."
+_NOISE = "Each tower draws its own random numbers, as dropout should."
+
+
+def check_towers(
+    model_fn: ModelFn,
+    input_fn: InputFn,
+    *,
+    towers: int = 2,
+    loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+    whole_batch_norm: bool = False,
+    params: Any = None,
+) -> Report:
+    """Measures whether `replicate_model_fn(model_fn)` gives one device's results. It needs no GPU.
+
+    The input's first batch goes through a training step, an evaluation and a prediction, on one
+    device and on logical CPU towers, from the same weights. Random draws are replaced with a
+    constant meanwhile, so that dropout hides no fault.
+
+    Args:
+        model_fn: As for `replicate_model_fn`, and not replicated yet.
+        input_fn: As for training. Its first batch needs a row for each tower.
+        towers: How many.
+        loss_reduction: As for `replicate_model_fn`.
+        whole_batch_norm: As for `replicate_model_fn`.
+        params: As for `Estimator`.
+
+    Returns:
+        A report, which is `ok` unless something differs for another cause than dropout or batch
+        norm. Its `differences` say what, and why.
+
+    Example:
+        `report = check_towers(model_fn, input_fn); assert report.ok, report`
+    """
+    validation.count("check_towers", "towers", towers, 2)
+    check_input_fn(input_fn, "check_towers")
+    offered = {"mode": ModeKeys.TRAIN, "params": params or {}, "config": RunConfig()}
+    batch = FirstBatch(lambda: call_with_accepted(input_fn, **offered, input_context=None))
+    validation.count("check_towers", "the rows of input_fn's first batch", batch.rows, towers)
+    devices = [f"/cpu:{index}" for index in range(towers)]
+
+    def replicated(by_whole_batch: bool = whole_batch_norm) -> ModelFn:
+        return replicate_model_fn(
+            model_fn, loss_reduction, devices, whole_batch_norm=by_whole_batch
+        )
+
+    level = tf.get_logger().level
+    tf.get_logger().setLevel(max(level, logging.WARNING))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            runs = _Runs(batch, params, towers, folder)
+            return Report(tuple(_differences(runs, model_fn, replicated)))
+    finally:
+        tf.get_logger().setLevel(level)
+
+
+class _Runs:
+    """Runs models on one batch. All start from the weights that the first one started from."""
+
+    def __init__(self, batch: FirstBatch, params: object, towers: int, folder: str) -> None:
+        self.batch, self.noise, self._params, self._folder = batch, Noise(), params, folder
+        session = tf.compat.v1.ConfigProto(
+            device_count={"CPU": towers, "GPU": 0}, allow_soft_placement=True
+        )
+        self._config = RunConfig(
+            session_config=session, save_summary_steps=0, checkpoint_save_graph_def=False
+        )
+        self._start: str | None = None
+
+    def step(self, model_fn: ModelFn, input_fn: InputFn | None = None) -> Values:
+        """How one step changes each variable."""
+        estimator = self._estimator(model_fn)
+        if self._start is not None:
+            tf.compat.v1.train.update_checkpoint_state(estimator.model_dir, self._start)
+        estimator.train(input_fn or self.batch.__call__, steps=1)
+        self._start = self._start or os.path.join(estimator.model_dir, "model.ckpt-0")
+        before = tf.train.load_checkpoint(self._start)
+        after = tf.train.load_checkpoint(estimator.latest_checkpoint())
+        names = filter(before.has_tensor, after.get_variable_to_shape_map())
+        numeric = [name for name in names if np.asarray(after.get_tensor(name)).dtype.kind in "fi"]
+        return {x: np.float64(after.get_tensor(x)) - before.get_tensor(x) for x in numeric}
+
+    def weights(self) -> Values:
+        start = tf.train.load_checkpoint(self._start)
+        return {name: start.get_tensor(name) for name in start.get_variable_to_shape_map()}
+
+    def evaluation(self, model_fn: ModelFn) -> Values:
+        return self._estimator(model_fn).evaluate(self.batch.__call__, checkpoint_path=self._start)
+
+    def prediction(self, model_fn: ModelFn) -> Values:
+        (batch,) = self._estimator(model_fn).predict(
+            self.batch.__call__, checkpoint_path=self._start, yield_single_examples=False
+        )
+        named = batch if isinstance(batch, Mapping) else {"predictions": batch}
+        return {flat_key(k) if isinstance(k, tuple) else str(k): v for k, v in named.items()}
+
+    def _estimator(self, model_fn: ModelFn) -> Estimator:
+        directory = tempfile.mkdtemp(dir=self._folder)
+        return Estimator(self.noise.without(model_fn), directory, self._config, self._params)
+
+
+def _differences(
+    runs: _Runs, model_fn: ModelFn, replicated: Callable[..., ModelFn]
+) -> Iterator[Difference]:
+    step = runs.step(model_fn)
+    found: dict[str, list[str]] = {}
+    for mode, run in ((ModeKeys.PREDICT, runs.prediction), (ModeKeys.EVAL, runs.evaluation)):
+        try:
+            expected = run(model_fn)
+        except (ValueError, TypeError, AttributeError) as error:
+            cause = "It fails on one device too, so it is not checked."
+            yield Difference(mode, f"{type(error).__name__}: {error}", cause, expected=True)
+            continue
+        try:
+            found[mode] = _differing(run(replicated()), expected)
+        except (ValueError, tf.errors.OpError) as error:
+            yield _refusal(mode, error)
+    cause = _IN_THE_STEP
+    if found.get(ModeKeys.PREDICT):
+        cause = _IN_THE_MODEL
+    elif {"loss", "average_loss"}.intersection(
+        each.partition(" ")[0] for each in found.get(ModeKeys.EVAL, ())
+    ):
+        cause = _IN_THE_LOSS
+    for mode, names in found.items():
+        if names:
+            yield _finding(runs, mode, names, _IN_A_METRIC if cause is _IN_THE_STEP else cause)
+    try:
+        yield from _step_differences(runs, step, model_fn, replicated, cause)
+    except (ValueError, tf.errors.OpError) as error:
+        yield _refusal(ModeKeys.TRAIN, error)
+    for mode in sorted(runs.noise.replaced):
+        yield Difference(mode, "dropout or other noise, left out of this check", _NOISE, True)
+
+
+def _step_differences(
+    runs: _Runs, step: Values, model_fn: ModelFn, replicated: Callable[..., ModelFn], cause: str
+) -> Iterator[Difference]:
+    on_towers = runs.step(replicated())
+    # A change is known no better than float32 knows the weight that it is added to.
+    slack = {
+        name: 1e-6 * np.abs(value).max(initial=0)
+        for name, value in runs.weights().items()
+        if name in step
+    }
+    if not _differing(on_towers, step, slack):
+        return
+    # Optimizers such as Adam magnify the rounding in a gradient that should be 0.
+    backwards = runs.step(model_fn, runs.batch.backwards)
+    largest = max(np.abs(step[name]).max(initial=0) for name in step if name != "global_step")
+    for name in slack:
+        slack[name] += min(10 * np.abs(backwards[name] - step[name]).max(initial=0), largest / 50)
+    if not (names := _differing(on_towers, step, slack)):
+        return
+    if remaining := _differing(runs.step(replicated(True)), step, slack):
+        yield _finding(runs, ModeKeys.TRAIN, remaining, cause)
+    else:
+        yield Difference(ModeKeys.TRAIN, _listed(names), _BATCH_NORM, expected=True)
+
+
+def _differing(
+    actual: Values, expected: Values, slack: Mapping[str, float] | None = None
+) -> list[str]:
+    """The names whose values differ, each with the size of the difference."""
+    found = []
+    for name in sorted(expected.keys() & actual.keys()):
+        got, wanted = np.asarray(actual[name]), np.asarray(expected[name])
+        if got.shape != wanted.shape:
+            found.append(f"{name} has shape {got.shape}, not {wanted.shape}")
+        elif wanted.dtype.kind != "f":
+            found += [] if np.array_equal(got, wanted) else [f"{name} has other values"]
+        else:
+            allowed = _TOLERANCE * np.nanmax(np.abs(wanted), initial=0) + (slack or {}).get(
+                name, 1e-6
+            )
+            if not np.allclose(got, wanted, 0, allowed, equal_nan=True):
+                found.append(f"{name} by {np.abs(got - wanted).max():.3g}")
+    return found
+
+
+def _finding(runs: _Runs, mode: str, names: list[str], cause: str) -> Difference:
+    if mode in runs.noise.remaining:
+        return Difference(mode, _listed(names), f"{_NOISE} That could hide a fault here.", True)
+    return Difference(mode, _listed(names), cause)
+
+
+def _refusal(mode: str, error: Exception) -> Difference:
+    return Difference(mode, f"{type(error).__name__}: {error}", "Towers cannot run the model.")
+
+
+def _listed(names: list[str]) -> str:
+    more = f", and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(names[:5]) + more

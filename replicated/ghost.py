@@ -1,0 +1,56 @@
+"""Builds the model once more for the whole batch, only to learn which constants are sizes.
+
+With a static batch, `x.shape[0]` is a Python number, and `sum / 4` in a tower's graph may be a mean
+or a quarter. The ghost's graph has `sum / 8` there, or else `sum / 4` again. It is never run.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_heads.replicated.tower import Tower, Towers
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+
+
+class _Ghost(Tower):
+    """A tower that has all the rows, and tells the lead nothing but its losses."""
+
+    def exchange(self, what: str, value: object) -> None:
+        return None
+
+    def has_own_rows(self, value: object) -> bool:
+        return False
+
+    def join(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same ops as the lead's, from the join on."""
+        joined = tf.identity(tensor)
+        return tf.ensure_shape(joined, joined.shape)
+
+
+def losses_for_the_whole_batch(
+    towers: Towers, device: str, build: Callable[..., EstimatorSpec], batch: Mapping[str, object]
+) -> list[tf.Tensor]:
+    """Each loss that the lead will merge, in order. Empty if the model fits one shard size only."""
+    ghost = _Ghost(towers, len(towers.shards), device)
+    ghost.seed_shift = len(towers.shards) - 1  # Seeds are constants too, and these are the lead's.
+    metric_copies = towers.variables.metric_copies
+    towers.variables.metric_copies = collections.defaultdict(list)
+    losses = []
+    # A model may refuse another size with any error. The merger then warns of what it cannot show.
+    with contextlib.suppress(Exception), ghost.building():
+        spec = build(**tf.nest.map_structure(_unfed, batch))
+        losses = [*ghost.losses, spec.loss]
+    towers.variables.metric_copies = metric_copies
+    return losses
+
+
+def _unfed(leaf: object) -> object:
+    """A placeholder, since no step makes the writes of Keras that depend on one."""
+    if isinstance(leaf, np.ndarray):
+        leaf = tf.constant(leaf)
+    if isinstance(leaf, tf.Tensor) and leaf.shape.rank:
+        return tf.compat.v1.placeholder(leaf.dtype, leaf.shape)
+    return leaf
