@@ -123,6 +123,7 @@ def random_loss(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_random_losses_equal_one_device(seed):
     rng = np.random.default_rng(seed)
     model_fn, batch = model_of(random_loss(rng, 2)), random_batch(rng.integers(2, 13), seed)

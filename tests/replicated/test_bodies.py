@@ -61,6 +61,7 @@ BODIES = {
 
 @pytest.mark.tf_keras
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.slow
 def test_a_body_trains_evaluates_and_predicts(name, tmp_path):
     def model_fn(features, labels, mode):
         logits = BODIES[name](features, mode == eh.ModeKeys.TRAIN)
@@ -80,6 +81,7 @@ def test_a_body_trains_evaluates_and_predicts(name, tmp_path):
 
 @pytest.mark.tf_keras
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.slow
 def test_a_body_under_a_hand_written_loss_on_a_static_batch(name, tmp_path):
     def model_fn(features, labels, mode):
         logits = BODIES[name](features, mode == eh.ModeKeys.TRAIN)

@@ -140,6 +140,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("seed", range(2 * len(PROGRAMS)))
+@pytest.mark.slow
 def test_towers_give_what_one_device_gives(seed):
     rng, (program, reduction) = np.random.default_rng(seed), PROGRAMS[seed % len(PROGRAMS)]
     static, towers = seed >= len(PROGRAMS), int(rng.integers(2, 5))
