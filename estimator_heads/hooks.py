@@ -1,4 +1,4 @@
-"""Short names for the types that hooks deal with, and a hook that runs more ops with each step."""
+"""Short names for the types that hooks deal with, and what several hooks need."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -13,6 +13,22 @@ RunContext: TypeAlias = tf.compat.v1.train.SessionRunContext
 RunValues: TypeAlias = tf.compat.v1.train.SessionRunValues
 Scaffold: TypeAlias = tf.compat.v1.train.Scaffold
 Session: TypeAlias = tf.compat.v1.Session
+
+
+def step_if_due(
+    timer: tf.compat.v1.train.SecondOrStepTimer, session: Session, fetched_step: int
+) -> int | None:
+    """The global step if the timer triggers at it, which restarts the timer.
+
+    A step that was fetched beside the train op may have been read before or after its increment.
+    """
+    if not timer.should_trigger_for_step(fetched_step + 1):
+        return None
+    step = int(session.run(tf.compat.v1.train.get_global_step(session.graph)))
+    if not timer.should_trigger_for_step(step):
+        return None
+    timer.update_last_triggered_step(step)
+    return step
 
 
 class RunWithEachStep(Hook):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estimator_heads.hooks import Coordinator, RunContext, RunValues, Session
+from estimator_heads.hooks import Coordinator, RunContext, RunValues, Session, step_if_due
 from estimator_heads.runner import events
 from estimator_heads.runner.estimator import Estimator
 from estimator_heads.type_aliases import Hook
@@ -228,12 +228,11 @@ class _EarlyStopping(Hook):  # type: ignore[misc]
         return tf.compat.v1.train.SessionRunArgs(self._fetches)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        step = run_values.results["step"]
-        if self._config.is_chief and self._timer.should_trigger_for_step(step):
-            self._timer.update_last_triggered_step(step)
-            if self._should_stop():
+        if run_values.results.get("stopped"):
+            run_context.request_stop()
+        elif self._config.is_chief:
+            step = step_if_due(self._timer, run_context.session, run_values.results["step"])
+            if step is not None and self._should_stop():
                 tf.get_logger().info("Stopping early at step %d.", step)
                 run_context.session.run(self._set_flag)
                 run_context.request_stop()
-        elif run_values.results.get("stopped"):
-            run_context.request_stop()
