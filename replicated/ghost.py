@@ -1,7 +1,6 @@
-"""Builds the model once more for the whole batch, only to learn which constants are sizes.
+"""Builds the model once more for the whole static batch, to learn which constants are sizes.
 
-With a static batch, `x.shape[0]` is a Python number, and `sum / 4` in a tower's graph may be a mean
-or a quarter. The ghost's graph has `sum / 8` there, or else `sum / 4` again. It is never run.
+The ghost's graph is never run. `distribute.twins` compares it with a tower's.
 """
 
 import collections

@@ -13,7 +13,9 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.framework import kernels
+from tensorflow.python.ops import gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import training_util
 
@@ -124,6 +126,21 @@ def scaling_mean_losses(
 def optimizer_scaled_the_loss() -> bool:
     """Whether the graph's last v1 optimizer divided its loss by the replica count."""
     return bool(tf.compat.v1.get_default_graph()._is_loss_scaled_by_optimizer)
+
+
+def graph_gradients_function() -> tuple[object, str]:
+    """The module and name of the function that every way to differentiate a graph ends in."""
+    return gradients_util, "_GradientsHelper"
+
+
+def strategy_base_class() -> type:
+    """The class that the v1 and v2 strategies share."""
+    return distribute_lib.StrategyBase  # type: ignore[no-any-return]
+
+
+def recording_on(tape: tf.GradientTape) -> contextlib.AbstractContextManager[object]:
+    """Has a tape record, whether or not its own block has ended."""
+    return contextlib.nullcontext() if tape._recording or tape._tape is None else tape
 
 
 def has_server(strategy: tf.distribute.Strategy | None) -> bool:

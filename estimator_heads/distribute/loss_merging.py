@@ -16,10 +16,11 @@ from typing import Protocol
 import tensorflow as tf
 
 from estimator_heads import graphs
-from estimator_heads.distribute.row_flow import SIZES, RowFlow, are_alike, find_twins
+from estimator_heads.distribute.row_flow import SIZES, RowFlow
+from estimator_heads.distribute.twins import are_alike, find_twins
 
 Tensors = tuple[tf.Tensor, ...]
-"""The same tensor in each of the copies."""
+"""The same tensor in each of the copies at hand: all the towers, or one replica."""
 
 _ON_ANY_AXIS = {"Sum", "L2Loss", "Mean", *SIZES}
 # Past this many ops, rows that depend on a statistic of the batch are not computed over again.
@@ -31,7 +32,7 @@ class Copies(Protocol):
 
     @property
     def rows(self) -> Sequence[int | tf.Tensor]:
-        """How many rows each has."""
+        """How many rows each of those at hand has."""
 
     def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         """The sum over all copies."""
@@ -52,7 +53,9 @@ class Facts:
         merged: The ops whose values cover the whole batch already.
         batch_norm: The ops of layers that are meant to see one copy's rows.
         unknown_is_a_sum: Whether to add up, and not average, a term that cannot be taken apart.
-        whole_loss: For a static batch size, the loss as built for the whole batch, if it could be.
+        whole_loss: The loss as built for the whole batch, if that was needed and could be done.
+        shares: The ops whose values add up, over the copies, to the whole batch's.
+        replicas: The replica count that the program could see, and `whole_loss` could not.
     """
 
     sources: Collection[tf.Operation]
@@ -60,6 +63,8 @@ class Facts:
     batch_norm: Collection[tf.Operation] = ()
     unknown_is_a_sum: bool = False
     whole_loss: tf.Tensor | None = None
+    shares: Collection[tf.Operation] = ()
+    replicas: int = 1
 
 
 class LossMerger:
@@ -73,9 +78,9 @@ class LossMerger:
 
     def __init__(self, losses: Sequence[tf.Tensor], copies: Copies, facts: Facts) -> None:
         self._copies, self._facts = copies, facts
-        whole = facts.whole_loss
-        twins = {} if whole is None else find_twins(losses[0], whole, stop=facts.merged)
-        self.flow = RowFlow(losses[0], facts.sources, facts.merged, twins)
+        whole, known = facts.whole_loss, {*facts.merged, *facts.shares}
+        twins = {} if whole is None else find_twins(losses[0], whole, known, facts.replicas)
+        self.flow = RowFlow(losses[0], facts.sources, facts.merged, facts.shares, twins)
         is_static = isinstance(copies.rows[0], int)
         self.has_unknown_sizes = is_static and whole is None and bool(self.flow.local)
         self._done: dict[object, tf.Tensor] = {}
@@ -94,6 +99,8 @@ class LossMerger:
         first, op = tensors[0], tensors[0].op
         if op not in self.flow.local:
             return first
+        if op in self._facts.shares:
+            return self._copies.total(tensors)
         if op in self.flow.static_sizes:
             return tf.constant(tf.get_static_value(self.flow.twins[op].outputs[0]), first.dtype)
         operands = _operands(tensors)

@@ -14,6 +14,8 @@ from estimator_heads.metrics.layout import Packed
 
 Gradients = Sequence[tf.Tensor | tf.IndexedSlices]
 _Nest = TypeVar("_Nest")
+# The key is a tuple because a graph exports only those collections that have string keys.
+_SHARES = ("estimator_heads", "shares of a loss")
 
 
 class Replicas:
@@ -108,10 +110,10 @@ class StrategyReplicas(Replicas):
             numerator = _counted_once(numerator, self.count)
         else:
             denominator = sum_over_replicas(tf.stop_gradient(denominator))
-        return super().reduce(numerator, denominator)
+        return _mark_as_a_share(super().reduce(numerator, denominator))
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
-        return penalty * self.share
+        return _mark_as_a_share(penalty * self.share)
 
     def gather(self, sums: Packed) -> Packed | None:
         return Packed(sums.cells, _counted_once(sums.values, self.count))
@@ -165,6 +167,18 @@ class TpuShards(Replicas):
     def sync(self, gradients: Gradients) -> Gradients:
         total = tf.compat.v1.tpu.cross_replica_sum
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
+
+
+def _mark_as_a_share(loss: tf.Tensor) -> tf.Tensor:
+    if tf.is_symbolic_tensor(loss):
+        loss = tf.identity(loss)  # The merger must not take the head's divisor for the program's.
+        tf.compat.v1.add_to_collection(_SHARES, loss.op)
+    return loss
+
+
+def shares() -> list[tf.Operation]:
+    """The ops of the current graph whose values add up, over the replicas, to a head's loss."""
+    return list(tf.compat.v1.get_collection(_SHARES))
 
 
 def _counted_once(value: tf.Tensor, count: int) -> tf.Tensor:

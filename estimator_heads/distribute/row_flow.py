@@ -1,34 +1,14 @@
 """Follows a copy's rows through its graph, up to the ops that reduce them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import tensorflow as tf
 
 from estimator_heads import graphs
+from estimator_heads.distribute.twins import Twins
 
 REDUCTIONS = {"Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "EuclideanNorm"}
 SIZES = {"Shape", "Size"}
-
-Twins = Mapping[tf.Operation, tf.Operation]
-"""For an op of one copy, the same op in a copy that was built for the whole batch."""
-
-
-def find_twins(own: tf.Tensor, whole: tf.Tensor, stop: Collection[tf.Operation]) -> Twins:
-    """Walks back from two builds of one loss, for as long as they are made of the same ops."""
-    twins, stack = {}, [(own.op, whole.op)]
-    while stack:
-        op, twin = stack.pop()
-        if op not in twins and op not in stop:
-            twins[op] = twin
-            if are_alike(op, twin):
-                stack += [(x.op, y.op) for x, y in zip(op.inputs, twin.inputs, strict=False)]
-    return twins
-
-
-def are_alike(op: tf.Operation, other: tf.Operation) -> bool:
-    """Differentiating a loop appends inputs and outputs to it, so their number may differ."""
-    is_a_call = op.type in graphs.CALLS
-    return bool(op.type == other.type and (is_a_call or len(op.inputs) == len(other.inputs)))
 
 
 class RowFlow:
@@ -38,13 +18,14 @@ class RowFlow:
         loss: Of this copy.
         sources: The ops that give its rows.
         merged: The ops that give what is the same in every copy, although it comes from rows.
+        shares: The ops that give a scalar which a head has made from this copy's rows.
         twins: Needed for a static batch size, which leaves no trace in the graph but constants.
 
     Attributes:
         ops: All that the loss is computed from, each after its inputs.
         local: The ops whose values depend on this copy's rows, or on how many it has.
         with_rows: Those of them whose outputs have a part for each row.
-        static_sizes: Those of them that are constants, made from the number of rows.
+        static_sizes: Those of them that are constants, made from the number of rows or copies.
     """
 
     def __init__(
@@ -52,15 +33,18 @@ class RowFlow:
         loss: tf.Tensor,
         sources: Collection[tf.Operation],
         merged: Collection[tf.Operation],
+        shares: Collection[tf.Operation],
         twins: Twins,
     ) -> None:
         self.sources, self.twins = sources, twins
-        self.ops = graphs.in_data_order(loss.op, stop=lambda op: op in merged or op in sources)
+        self.ops = graphs.in_data_order(loss.op, stop={*sources, *merged, *shares}.__contains__)
         self.local: set[tf.Operation] = set()
         self.with_rows: set[tf.Operation] = set()
         self.static_sizes: set[tf.Operation] = set()
         for op in self.ops:
-            if op not in merged:
+            if op in shares:
+                self.local.add(op)
+            elif op not in merged:
                 self._sort(op)
 
     def _sort(self, op: tf.Operation) -> None:

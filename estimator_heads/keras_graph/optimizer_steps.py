@@ -10,7 +10,6 @@ import tensorflow as tf
 from estimator_heads import graphs, optimizers
 from estimator_heads.compat import graph_internals, keras_compat, keras_optimizers
 from estimator_heads.compat.patching import Function
-from estimator_heads.distribute import mean_losses
 from estimator_heads.keras_graph import averages, layers, spans
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph.record import Activity, Record, ReturnedStep
@@ -79,7 +78,7 @@ def reroute(
             "respect to tf.compat.v1.trainable_variables(), or use a GradientTape."
         )
     with taking_a_step(called=optimizer):
-        update = optimizer_step(adapter, mean_losses.scalable(pairs), None)
+        update = optimizer_step(adapter, pairs, None)
     _use_the_built_loss_scale(record, optimizer, adapter)
     step = ReturnedStep(op=tf.group(update), unseen_copy=tf.group(update))
     record.optimizer_steps.append(step)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estimator_heads import compat
-from estimator_heads.distribute import mean_losses
+from estimator_heads import compat, graphs, keras_graph
+from estimator_heads.distribute.differentiation import substituting_losses
+from estimator_heads.distribute.replica_losses import ReplicaLosses
 from estimator_heads.hooks import RunContext, RunValues
-from estimator_heads.runner import inputs
+from estimator_heads.runner import inputs, one_device
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
 
@@ -45,27 +46,40 @@ def replicated_spec(
         if not isinstance(dataset, tf.data.Dataset):
             raise ValueError(f"With train_distribute, input_fn must give a Dataset, got {dataset}.")
         iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
-        batches = iter(_next_batches(iterator))
-    specs = []
+        batches = _next_batches(iterator)
+    whole_losses = []
+    if replicas > 1:
+        whole_losses = one_device.losses_for_the_whole_batch(
+            spec_fn, dataset.element_spec, replicas
+        )
+    specs, indices = {}, iter(range(len(batches)))
 
     def replica() -> tuple[tf.Tensor, Fetch]:
-        # The replicas start one after another, so they take their batches in order.
-        specs.append(spec := spec_fn(*inputs.features_and_labels(next(batches))))
-        return spec.loss, spec.train_op
+        index = next(indices)  # The replicas start one after another, in order.
+        features, labels = inputs.features_and_labels(batches[index])
+        if replicas == 1:
+            specs[index] = spec = spec_fn(features, labels)
+            return spec.loss, spec.train_op
+        losses, twins = _losses_of_replica(index, batches, replicas), iter(whole_losses[:-1])
+        with substituting_losses(lambda loss: losses.share_of(loss, next(twins, None))):
+            specs[index] = spec = spec_fn(features, labels)
+        whole_loss = whole_losses[-1] if whole_losses else None
+        return losses.reported_share_of(spec.loss, whole_loss), spec.train_op
 
     with compat.scaling_mean_losses(strategy):
-        losses, train_ops = strategy.extended.call_for_each_replica(replica)
-    first, is_mean = specs[0], compat.optimizer_scaled_the_loss()
-    if not is_mean and replicas > 1 and mean_losses.adds_a_mean(first.loss):
-        is_mean = mean_losses.average_gradients(replicas)
-        if not is_mean:
-            tf.get_logger().warning(
-                "The loss holds each replica's mean, and its gradients are added up. Use a head, "
-                "or tf.nn.compute_average_loss."
-            )
-    loss = strategy.reduce("mean" if is_mean else "sum", losses, axis=None)
+        shares, train_ops = strategy.extended.call_for_each_replica(replica)
+    loss = strategy.reduce("sum", shares, axis=None)
     train_op = tf.group(strategy.experimental_local_results(train_ops))
-    return first._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
+    return specs[0]._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
+
+
+def _losses_of_replica(index: int, batches: list[inputs.Batch], replicas: int) -> ReplicaLosses:
+    leaves = [leaf for leaf in tf.nest.flatten(batches[index]) if tf.is_tensor(leaf)]
+    with_rows = next((leaf for leaf in leaves if leaf.shape.rank), tf.zeros([1]))
+    rows = with_rows.shape[0] or tf.cast(tf.shape(with_rows)[0], tf.int32)
+    parts = [tf.nest.flatten(batch, expand_composites=True) for batch in batches]
+    own, others = graphs.ops_of(parts.pop(index)), graphs.ops_of(parts)
+    return ReplicaLosses(replicas, [rows], own, others, keras_graph.batch_norm_ops, index == 0)
 
 
 def _next_batches(iterator: tf.compat.v1.data.Iterator) -> list[inputs.Batch]:

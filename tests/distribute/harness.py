@@ -49,7 +49,7 @@ def step(model_fn, batch, static=False, towers=1, **options):
             return graphs.variables(session) | {"loss": loss}
 
 
-def step_on_replicas(model_fn, batch, directory, static=False):
+def step_on_replicas(model_fn, batch, directory, static=False, on_a_warning="error"):
     """`step`, under a strategy. The first of two replicas gets the larger half of the batch."""
     losses, rows = [], len(batch[1])
 
@@ -58,7 +58,7 @@ def step_on_replicas(model_fn, batch, directory, static=False):
 
     config = eh.RunConfig(train_distribute=graphs.mirrored(), checkpoint_save_graph_def=False)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=RuntimeWarning, module="estimator_heads")
+        warnings.filterwarnings(on_a_warning, category=RuntimeWarning, module="estimator_heads")
         estimator = eh.Estimator(model_fn, directory, config).train(input_fn, steps=1)
     for file in directory.glob("events.*"):
         events = v1.train.summary_iterator(str(file))

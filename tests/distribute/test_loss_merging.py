@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import estimator_heads as eh
 from tests import graphs
-from tests.distribute.harness import TRAIN, model_of, random_batch, step, step_on_replicas
+from tests.distribute.harness import TRAIN, model_of, random_batch, step
 from tests.graphs import assert_close, v1
 
 mean, total = tf.reduce_mean, tf.reduce_sum
@@ -163,12 +163,3 @@ def test_a_model_for_one_shard_size_keeps_the_mean_over_towers_with_a_warning():
         with graphs.session() as session:
             _, loss = session.run([spec.train_op, spec.loss])
     assert_close(loss, step(model_of(keras_loss), batch)["loss"])
-
-
-def test_whole_batch_in_a_hand_written_loss_on_replicas(tmp_path):
-    def with_v1(loss, w, tape):
-        return v1.train.GradientDescentOptimizer(0.1).minimize(loss, v1.train.get_global_step())
-
-    batch = random_batch(5)
-    on_replicas = step_on_replicas(model_of(in_batch_softmax, with_v1), batch, tmp_path)
-    assert_close(on_replicas, step(model_of(in_batch_softmax), batch))

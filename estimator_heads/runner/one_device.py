@@ -1,0 +1,84 @@
+"""Builds a replicated `model_fn` once more, as one device would for the whole batch.
+
+That graph is never run. Its losses tell which constants of a replica's stand for the batch size or
+the replica count.
+"""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import random
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_heads import compat, keras_graph
+from estimator_heads.compat.patching import Function, patch
+from estimator_heads.distribute import differentiation
+from estimator_heads.distribute.replicas import Replicas, acting_as
+from estimator_heads.runner import inputs
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.type_aliases import Features, Labels
+
+_is_building = contextvars.ContextVar("is_building", default=False)
+
+
+class _Alone(Replicas):
+    """One device, on which a head's loss ends in the same op as on a replica."""
+
+    def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        return tf.identity(super().reduce(numerator, denominator))
+
+
+def losses_for_the_whole_batch(
+    spec_fn: Callable[[Features, Labels], EstimatorSpec], batch_spec: object, replicas: int
+) -> list[tf.Tensor]:
+    """Each loss that the model differentiates, then its spec's. Empty if it cannot be built so."""
+    seed, losses = tf.compat.v1.get_default_graph().seed, []
+
+    def record(loss: tf.Tensor) -> tf.Tensor:
+        losses.append(loss)
+        return loss
+
+    def build() -> list[tf.Tensor]:
+        _is_building.set(True)
+        with tf.Graph().as_default(), keras_graph.building_a_model(ModeKeys.TRAIN):
+            tf.compat.v1.set_random_seed(seed)
+            tf.compat.v1.train.create_global_step()
+            specs = tf.nest.map_structure(lambda spec: _for_all(replicas, spec), batch_spec)
+            batch = tf.experimental.Optional.empty(specs).get_value()
+            with differentiation.substituting_losses(record), acting_as(_Alone()):
+                spec = spec_fn(*inputs.features_and_labels(batch))
+        return [*losses, spec.loss]
+
+    # The real build must draw the same numbers, and Keras keeps its settings for each thread.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        built = thread.submit(build)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    # A model may refuse another batch size with any error. The merger then warns.
+    with contextlib.suppress(Exception):
+        return built.result()
+    return []
+
+
+def _for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:
+    """The spec of all the replicas' rows, from that of one's."""
+    shape = getattr(spec, "shape", None)
+    if not shape or not shape.rank or shape[0] is None:
+        return spec
+    shape = [shape[0] * replicas, *shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def _replica_count(original: Function, strategy: tf.distribute.Strategy) -> int:
+    """A program may ask the strategy that it made, and not the current one."""
+    return 1 if _is_building.get() else int(original(strategy))
+
+
+patch(compat.strategy_base_class(), "num_replicas_in_sync", _replica_count)
