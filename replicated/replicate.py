@@ -82,7 +82,7 @@ def replicate_model_fn(
                     specs.insert(0, build(**shards[index].inputs))
                 # The lead comes next, and must know its sizes by the time that it merges a loss.
                 if index == 1 and towers.is_static and tower.has_a_hand_written_loss(specs[0].loss):
-                    towers.whole_losses = losses_for_the_whole_batch(towers, names[0], build, batch)
+                    towers.ghost_losses = losses_for_the_whole_batch(towers, names[0], build, batch)
             spec = _merged(towers, specs)
         placement.drop_colocation(built)
         return spec

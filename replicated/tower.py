@@ -46,7 +46,7 @@ class Towers:
         self.has_train_op = False
         self.hand_made_gradient_weights: list[tf.Tensor] = []
         """A flag for each merge of `tf.gradients`, which is set if the loss proves to be a sum."""
-        self.whole_losses: list[tf.Tensor] = []
+        self.ghost_losses: list[tf.Tensor] = []
         """For a static batch size, the ghost's losses. The last is its spec's."""
         self._starts: list[int] = []
         self._aggregation_device = self._device = aggregation_device
@@ -104,13 +104,13 @@ class Towers:
         Args:
             call: Which of the model's losses this is, counting in the order of building.
         """
-        whole_loss = self.whole_losses[call] if self.whole_losses else None
+        ghost_loss = self.ghost_losses[call] if self.ghost_losses else None
         facts = Facts(
             sources=set(graphs.ops_of(self.shards[0].tensors)),
             merged=self._merges,
             batch_norm=keras_graph.batch_norm_ops(),
             unknown_is_a_sum=reduction == Reduction.SUM,
-            whole_loss=whole_loss,
+            ghost_loss=ghost_loss,
         )
         merger = LossMerger(losses, self.copies, facts)
         is_opaque = merger.seeing_the_batch or merger.has_unknown_sizes

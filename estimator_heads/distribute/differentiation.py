@@ -5,6 +5,7 @@ A Keras optimizer gets gradients and never sees the loss, so this cannot be left
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -15,30 +16,54 @@ from estimator_heads.compat.patching import Function, patch
 
 Substitute = Callable[[tf.Tensor], tf.Tensor]
 
-_substitute: contextvars.ContextVar[Substitute | None] = contextvars.ContextVar(
-    "substitute", default=None
-)
+
+@dataclasses.dataclass
+class _Substitution:
+    substitute: Substitute
+    gradients: list[tf.Operation] = dataclasses.field(default_factory=list)
+
+
+_current = contextvars.ContextVar[_Substitution | None]("substitution", default=None)
 
 
 @contextlib.contextmanager
-def substituting_losses(substitute: Substitute | None) -> Iterator[None]:
-    """In this thread and block, the gradients of a loss are those of `substitute(loss)`."""
-    token = _substitute.set(substitute)
+def substituting_losses(substitute: Substitute) -> Iterator[list[tf.Operation]]:
+    """In this thread and block, the gradients of a loss are those of `substitute(loss)`.
+
+    Yields a list that collects the ops of those gradients.
+    """
+    token = _current.set(substitution := _Substitution(substitute))
     try:
-        yield
+        yield substitution.gradients
     finally:
-        _substitute.reset(token)
+        _current.reset(token)
 
 
-def _to_differentiate(target: object, sources: object) -> object:
-    """The substitute of `target`, if that is one scalar and `sources` are weights."""
-    substitute, leaves = _substitute.get(), tf.nest.flatten(target)
-    if substitute is None or len(leaves) != 1 or tf.inside_function():
-        return target
-    is_a_loss = tf.is_symbolic_tensor(leaves[0]) and leaves[0].shape.rank == 0
-    if not (is_a_loss and all(map(_is_a_weight, tf.nest.flatten(sources)))):
-        return target
-    return tf.nest.pack_sequence_as(target, [substitute(leaves[0])])
+def _differentiate(
+    gradients_of: Function,
+    target: object,
+    sources: object,
+    recording: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+) -> object:
+    """`gradients_of(target)`, or of its substitute if `sources` include weights."""
+    substitution = _current.get()
+    if (
+        not substitution
+        or tf.inside_function()
+        or not any(map(_is_a_weight, tf.nest.flatten(sources)))
+    ):
+        return gradients_of(target)
+    with recording():
+        target = tf.nest.map_structure(
+            lambda x: substitution.substitute(x) if tf.is_symbolic_tensor(x) else x, target
+        )
+    token = _current.set(None)  # A custom gradient may differentiate by itself.
+    try:
+        gradients = gradients_of(target)
+    finally:
+        _current.reset(token)
+    substitution.gradients += graphs.ops_of(gradients)
+    return gradients
 
 
 def _is_a_weight(source: tf.Tensor | tf.Variable) -> bool:
@@ -50,11 +75,7 @@ def _is_a_weight(source: tf.Tensor | tf.Variable) -> bool:
 def _graph_gradients(
     original: Function, ys: object, xs: object, /, *args: object, **kwargs: object
 ) -> object:
-    if _substitute.get() is None:
-        return original(ys, xs, *args, **kwargs)
-    ys = _to_differentiate(ys, xs)
-    with substituting_losses(None):  # A custom gradient may differentiate by itself.
-        return original(ys, xs, *args, **kwargs)
+    return _differentiate(lambda target: original(target, xs, *args, **kwargs), ys, xs)
 
 
 def _tape_gradient(
@@ -66,12 +87,10 @@ def _tape_gradient(
     *args: object,
     **kwargs: object,
 ) -> object:
-    if _substitute.get() is None:
+    def gradients_of(target: object) -> object:
         return original(tape, target, sources, *args, **kwargs)
-    with compat.recording_on(tape):
-        target = _to_differentiate(target, sources)
-    with substituting_losses(None):
-        return original(tape, target, sources, *args, **kwargs)
+
+    return _differentiate(gradients_of, target, sources, lambda: compat.recording_on(tape))
 
 
 patch(*compat.graph_gradients_function(), _graph_gradients)

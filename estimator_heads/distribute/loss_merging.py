@@ -16,13 +16,15 @@ from typing import Protocol
 import tensorflow as tf
 
 from estimator_heads import graphs
-from estimator_heads.distribute.row_flow import SIZES, RowFlow
+from estimator_heads.distribute.row_flow import SIZES, SUMS, RowFlow
 from estimator_heads.distribute.twins import are_alike, find_twins
 
 Tensors = tuple[tf.Tensor, ...]
 """The same tensor in each of the copies at hand: all the towers, or one replica."""
 
-_ON_ANY_AXIS = {"Sum", "L2Loss", "Mean", *SIZES}
+_ON_ANY_AXIS = {"Mean", *SUMS, *SIZES}
+# These have state, but do no harm in a copy of the tail.
+_HARMLESS = {"CheckNumerics", "CheckNumericsV2", "If", "Print"}
 # Past this many ops, rows that depend on a statistic of the batch are not computed over again.
 _MOST_OPS_TO_REDO = 100
 
@@ -53,16 +55,16 @@ class Facts:
         merged: The ops whose values cover the whole batch already.
         batch_norm: The ops of layers that are meant to see one copy's rows.
         unknown_is_a_sum: Whether to add up, and not average, a term that cannot be taken apart.
-        whole_loss: The loss as built for the whole batch, if that was needed and could be done.
-        shares: The ops whose values add up, over the copies, to the whole batch's.
-        replicas: The replica count that the program could see, and `whole_loss` could not.
+        ghost_loss: The loss of a ghost, which is a build for the whole batch that never runs.
+        shares: For replicas, the ops whose values add up to the whole batch's.
+        replicas: For replicas, their count, which the ghost saw as 1.
     """
 
     sources: Collection[tf.Operation]
     merged: Collection[tf.Operation] = ()
     batch_norm: Collection[tf.Operation] = ()
     unknown_is_a_sum: bool = False
-    whole_loss: tf.Tensor | None = None
+    ghost_loss: tf.Tensor | None = None
     shares: Collection[tf.Operation] = ()
     replicas: int = 1
 
@@ -78,7 +80,7 @@ class LossMerger:
 
     def __init__(self, losses: Sequence[tf.Tensor], copies: Copies, facts: Facts) -> None:
         self._copies, self._facts = copies, facts
-        whole, known = facts.whole_loss, {*facts.merged, *facts.shares}
+        whole, known = facts.ghost_loss, {*facts.merged, *facts.shares}
         twins = {} if whole is None else find_twins(losses[0], whole, known, facts.replicas)
         self.flow = RowFlow(losses[0], facts.sources, facts.merged, facts.shares, twins)
         is_static = isinstance(copies.rows[0], int)
@@ -104,42 +106,48 @@ class LossMerger:
         if op in self.flow.static_sizes:
             return tf.constant(tf.get_static_value(self.flow.twins[op].outputs[0]), first.dtype)
         operands = _operands(tensors)
-        takes_rows = any(tensor.op in self.flow.with_rows for tensor in op.inputs)
         if operands is None or op in self.flow.with_rows:
             return self._guess(tensors, "the copies do not reduce their rows in one way")
-        if takes_rows and not self.flow.reduces_rows(op):
-            return self._guess(tensors, "it takes rows, and is no reduction")
-        if takes_rows and self.has_unknown_sizes and op.type in ("Sum", "L2Loss"):
-            return self._guess(tensors, "the model_fn cannot be built for the whole static batch")
-        if takes_rows and op.type not in _ON_ANY_AXIS and not self._can_join_rows(op):
-            return self._guess(tensors, "its rows are not on axis 0")
-        if takes_rows:
+        if any(tensor.op in self.flow.with_rows for tensor in op.inputs):
+            if obstacle := self._obstacle_to_reducing(op):
+                return self._guess(tensors, obstacle)
             return self._merge_reduction(op, self._redo(operands[0]))
-        if op.type in SIZES | {"Rank", "ShapeN"} or not op.op_def.is_stateful or op.type == "If":
-            return graphs.copy_of(op, list(map(self.merge, operands))).outputs[first.value_index]
-        return self._guess(tensors, "it has state")
+        if not self._can_copy(op):
+            return self._guess(tensors, "it has state")
+        return graphs.copy_of(op, list(map(self.merge, operands))).outputs[first.value_index]
+
+    def _can_copy(self, op: tf.Operation) -> bool:
+        return not op.op_def.is_stateful or op.type in _HARMLESS
 
     def _warn_of_mixed_rows(self) -> None:
         """Looks for an op such as `top_k`, which makes a fixed number of values from the rows."""
-        flow = self.flow
-        for op in flow.ops:
-            if op not in flow.local or op in flow.sources or op in self._facts.batch_norm:
-                continue
-            if op in flow.with_rows and flow.ends_rows(op) and not self.has_unknown_sizes:
-                self._copies.warn(op, "it mixes the rows of one copy, and is no reduction")
+        flow, exempt = self.flow, {*self._facts.sources, *self._facts.batch_norm}
+        computed = [op for op in flow.ops if op in flow.local and op not in exempt]
+        for op in computed:
             takes_values = any(x.dtype.is_floating and x.op in flow.local for x in op.inputs)
             if takes_values and not are_alike(op, flow.twins.get(op, op)):
-                self._copies.warn(op, "the model_fn builds other ops for the whole static batch")
+                self._copies.warn(op, "the model_fn builds other ops for the whole batch")
+        for op in () if self.has_unknown_sizes else computed:
+            if op in flow.with_rows and flow.ends_rows(op) and not _may_read_a_shape(op):
+                self._copies.warn(op, "it mixes the rows of one copy, and is no reduction")
 
     # Reductions.
 
-    def _can_join_rows(self, op: tf.Operation) -> bool:
-        return op.outputs[0].shape.rank == 0 or self.flow.may_have_rows_first(op.inputs[0])
+    def _obstacle_to_reducing(self, op: tf.Operation) -> str | None:
+        """Why an op that takes rows cannot be computed for the whole batch, if it cannot."""
+        if not self.flow.reduces_rows(op):
+            return "it takes rows, and is no reduction"
+        if self.has_unknown_sizes and op.type in SUMS:
+            return "the model_fn cannot be built for the whole static batch"
+        needs_rows_first = op.type not in _ON_ANY_AXIS and op.outputs[0].shape.rank != 0
+        if needs_rows_first and not self.flow.may_have_rows_first(op.inputs[0]):
+            return "its rows are not on axis 0"
+        return None
 
     def _merge_reduction(self, op: tf.Operation, inputs: Tensors) -> tf.Tensor:
         if op.type == "Shape":
             return tf.cast(self._whole_shape(inputs), op.outputs[0].dtype)
-        if op.type in ("Sum", "L2Loss", "Size"):
+        if op.type in (*SUMS, "Size"):
             return self._copies.total([_beside(x, op, [x, *op.inputs[1:]]) for x in inputs])
         if op.type == "Mean":
             return self._whole_mean(op, inputs)
@@ -213,11 +221,14 @@ class LossMerger:
 
     # What cannot be taken apart.
 
+    def _is_a_sum(self, term: tf.Tensor) -> bool:
+        return self._facts.unknown_is_a_sum
+
     def _guess(self, tensors: Tensors, reason: str) -> tf.Tensor:
         self._copies.warn(tensors[0].op, reason)
         if not tensors[0].dtype.is_floating:
             return tensors[0]
-        if self._facts.unknown_is_a_sum:
+        if self._is_a_sum(tensors[0]):
             return self._copies.total(tensors)
         rows = [tf.cast(each, tensors[0].dtype) for each in self._copies.rows]
         weighted = [tensor * weight for tensor, weight in zip(tensors, rows, strict=True)]
@@ -231,6 +242,12 @@ def _operands(tensors: Tensors) -> list[Tensors] | None:
     return list(zip(*(each.op.inputs for each in tensors), strict=True))
 
 
+def _may_read_a_shape(op: tf.Operation) -> bool:
+    """Whether an op only passes on parts of a vector such as a sparse tensor's `dense_shape`."""
+    parts = {"Cast", "ConcatV2", "GatherV2", "Identity", "Slice", "StridedSlice", "Unpack"}
+    return op.type in parts and op.inputs[0].dtype.is_integer and op.inputs[0].shape.rank == 1
+
+
 def _copy_in_place(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
     with tf.device(op.device):
         return graphs.copy_of(op, inputs)
@@ -238,8 +255,7 @@ def _copy_in_place(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operatio
 
 def _beside(rows: tf.Tensor, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     """The op's result for a copy's rows, computed where they are."""
-    if op.type == "Sum" and op.outputs[0].shape.rank == 0:  # Copies may differ in their rank.
-        with tf.device(rows.device):
-            return tf.reduce_sum(rows)
     with tf.device(rows.device):
+        if op.type == "Sum" and op.outputs[0].shape.rank == 0:  # Copies may differ in their rank.
+            return tf.reduce_sum(rows)
         return graphs.copy_of(op, inputs).outputs[0]

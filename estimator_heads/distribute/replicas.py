@@ -188,14 +188,25 @@ def _counted_once(value: tf.Tensor, count: int) -> tf.Tensor:
 
 def differentiable_sum(value: tf.Tensor) -> tf.Tensor:
     """The sum over replicas. Each of them uses it, so its gradient is a sum over them too."""
-    summed = tf.stop_gradient(sum_over_replicas(tf.stop_gradient(value)))
+    summed = tf.stop_gradient(_sum_of_any_shape(tf.stop_gradient(value)))
     if not value.dtype.is_floating:
         return summed
 
     def backward(gradient: tf.Tensor) -> tuple[tf.Tensor, None]:
-        return sum_over_replicas(tf.convert_to_tensor(gradient)), None
+        return _sum_of_any_shape(tf.convert_to_tensor(gradient)), None
 
     return tf.custom_gradient(lambda own, total: (tf.identity(total), backward))(value, summed)
+
+
+def _sum_of_any_shape(value: tf.Tensor) -> tf.Tensor:
+    """In a v1 graph a collective op keeps its first shape, so local replicas use none."""
+    strategy = tf.distribute.get_strategy()
+    are_local = strategy.num_replicas_in_sync == len(strategy.extended.worker_devices)
+    if tf.compat.v1.executing_eagerly_outside_functions() or not are_local:
+        return sum_over_replicas(value)
+    return tf.distribute.get_replica_context().merge_call(
+        lambda strategy, parts: tf.add_n(list(strategy.experimental_local_results(parts))), (value,)
+    )
 
 
 def sum_over_replicas(values: _Nest) -> _Nest:

@@ -8,6 +8,7 @@ from estimator_heads import graphs
 from estimator_heads.distribute.twins import Twins
 
 REDUCTIONS = {"Sum", "Mean", "Max", "Min", "Prod", "All", "Any", "EuclideanNorm"}
+SUMS = {"Sum", "L2Loss"}
 SIZES = {"Shape", "Size"}
 
 

@@ -1,19 +1,22 @@
 """Builds a training step under a `tf.distribute` strategy, and keeps its workers in step."""
 
+import contextvars
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from estimator_heads import compat, graphs, keras_graph
+from estimator_heads.compat.patching import Function, around
 from estimator_heads.distribute.differentiation import substituting_losses
 from estimator_heads.distribute.replica_losses import ReplicaLosses
 from estimator_heads.hooks import RunContext, RunValues
-from estimator_heads.runner import inputs, one_device
+from estimator_heads.runner import ghost, inputs
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
 
 _LOCAL = ("MirroredExtended", "OneDeviceExtended")
 _MULTI_WORKER = "CollectiveAllReduceExtended"
+_own_losses = contextvars.ContextVar[ReplicaLosses | None]("own_losses", default=None)
 
 
 def check(strategy: tf.distribute.Strategy, workers: int, parameter_servers: int) -> None:
@@ -47,11 +50,8 @@ def replicated_spec(
             raise ValueError(f"With train_distribute, input_fn must give a Dataset, got {dataset}.")
         iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
         batches = _next_batches(iterator)
-    whole_losses = []
     if replicas > 1:
-        whole_losses = one_device.losses_for_the_whole_batch(
-            spec_fn, dataset.element_spec, replicas
-        )
+        ghost_losses = ghost.losses_for_the_whole_batch(spec_fn, dataset.element_spec, replicas)
     specs, indices = {}, iter(range(len(batches)))
 
     def replica() -> tuple[tf.Tensor, Fetch]:
@@ -60,17 +60,28 @@ def replicated_spec(
         if replicas == 1:
             specs[index] = spec = spec_fn(features, labels)
             return spec.loss, spec.train_op
-        losses, twins = _losses_of_replica(index, batches, replicas), iter(whole_losses[:-1])
-        with substituting_losses(lambda loss: losses.share_of(loss, next(twins, None))):
+        losses, of_ghost = _losses_of_replica(index, batches, replicas), ghost_losses.in_order()
+        _own_losses.set(losses)
+        with substituting_losses(lambda loss: losses.share_of(loss, next(of_ghost))) as gradients:
             specs[index] = spec = spec_fn(features, labels)
-        whole_loss = whole_losses[-1] if whole_losses else None
-        return losses.reported_share_of(spec.loss, whole_loss), spec.train_op
+        losses.check_gradients(gradients)
+        return losses.reported_share_of(spec.loss, ghost_losses.reported), spec.train_op
 
+    graph = tf.compat.v1.get_default_graph()
+    graph.get_collection = around(graph.get_collection, _without_others_losses)
     with compat.scaling_mean_losses(strategy):
         shares, train_ops = strategy.extended.call_for_each_replica(replica)
     loss = strategy.reduce("sum", shares, axis=None)
     train_op = tf.group(strategy.experimental_local_results(train_ops))
     return specs[0]._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
+
+
+def _without_others_losses(original: Function, name: object, scope: str | None = None) -> object:
+    """Replicas share their collections, so `get_total_loss` would add up those of earlier ones."""
+    entries, losses = original(name, scope), _own_losses.get()
+    if losses is None or name != tf.compat.v1.GraphKeys.LOSSES:
+        return entries
+    return [entry for entry in entries if not losses.is_another_replicas(entry)]
 
 
 def _losses_of_replica(index: int, batches: list[inputs.Batch], replicas: int) -> ReplicaLosses:
@@ -79,7 +90,7 @@ def _losses_of_replica(index: int, batches: list[inputs.Batch], replicas: int) -
     rows = with_rows.shape[0] or tf.cast(tf.shape(with_rows)[0], tf.int32)
     parts = [tf.nest.flatten(batch, expand_composites=True) for batch in batches]
     own, others = graphs.ops_of(parts.pop(index)), graphs.ops_of(parts)
-    return ReplicaLosses(replicas, [rows], own, others, keras_graph.batch_norm_ops, index == 0)
+    return ReplicaLosses(replicas, rows, own, others, keras_graph.batch_norm_ops, index == 0)
 
 
 def _next_batches(iterator: tf.compat.v1.data.Iterator) -> list[inputs.Batch]:

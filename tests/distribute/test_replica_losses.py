@@ -7,7 +7,7 @@ import tensorflow as tf
 import estimator_heads as eh
 from tests import graphs
 from tests.distribute.harness import model_of, random_batch, step, step_on_replicas
-from tests.distribute.test_loss_merging import LOSSES, mean, total
+from tests.distribute.test_loss_merging import LOSSES, mean, rows_of, total
 from tests.graphs import assert_close, v1
 from tests.stacks import KERAS_3
 
@@ -22,6 +22,16 @@ def with_gradients(loss, w, tape):
 
 def with_tape(loss, w, tape):
     return tf.keras.optimizers.SGD(0.1).apply_gradients([(tape.gradient(loss, w), w)])
+
+
+def with_more_sources(loss, w, tape):
+    gradient = tf.gradients([loss, 0 * total(w)], [w, loss.op.inputs[0]])[0]
+    return tf.keras.optimizers.SGD(0.1).apply_gradients([(gradient, w)])
+
+
+def total_loss(z, y, *_):
+    v1.losses.mean_squared_error(y, z)
+    return v1.losses.get_total_loss()
 
 
 def count():
@@ -54,6 +64,10 @@ EXACT = {
         ),
         with_gradients,
     ),
+    "total_loss": (total_loss, with_v1),
+    "checked": (lambda z, *_: tf.debugging.check_numerics(mean(z**2), "loss"), with_tape),
+    "of_shape_1": (lambda z, *_: mean(z**2, 0), with_gradients),
+    "with_more_sources": (LOSSES["masked"], with_more_sources),
     "by_a_helper_with_v1": (lambda z, *_: tf.nn.compute_average_loss(z**2), with_v1),
     **{name: (LOSSES[name], with_tape) for name in ("root", "variance", "by_twice_the_size")},
     **{name: (LOSSES[name], with_tape) for name in ("in_batch_softmax", "by_constant")},
@@ -101,10 +115,13 @@ def test_a_sum_that_is_divided_by_the_replica_count_is_the_mean_of_the_replicas_
 @pytest.mark.parametrize(
     ("loss_of", "make_step", "reason"),
     [
-        (lambda z, *_: mean(z**2) / 2, with_tape, "write the factor first"),
+        (lambda z, *_: mean(z**2) / 2, with_tape, "taken for the replica count"),
+        (lambda z, *_: total(z**2 / 2) / z.shape[0], with_tape, "taken for the replica count"),
+        (lambda z, *_: abs(mean(z**2)) / 2 if count() > 1 else mean(z**2), with_tape, "other ops"),
+        (lambda z, *_: tf.function(lambda x: total(x**2) / 3)(z), with_v1, "PartitionedCall"),
         (lambda z, *_: tf.function(lambda x: mean(x**2))(z), with_gradients, "PartitionedCall"),
         (lambda z, *_: tf.function(lambda x: total(x**2) / 6)(z), with_tape, "PartitionedCall"),
-        (lambda z, *_: total(tf.reshape(z, [3]) ** 2) / 3, with_v1, "cannot be built"),
+        (lambda z, *_: total(tf.reshape(z, [3]) ** 2) / 3, with_v1, "raises.*reshape"),
     ],
 )
 def test_what_cannot_be_shown_is_scaled_as_the_optimizer_expects_with_one_warning(
@@ -115,6 +132,43 @@ def test_what_cannot_be_shown_is_scaled_as_the_optimizer_expects_with_one_warnin
         found = step_on_replicas(model_of(loss_of, make_step), batch, tmp_path, True, "always")
     assert sum("train_distribute" in str(each.message) for each in seen) == 1
     assert_same_step(found, step(model_of(lambda z, *_: mean(z**2)), batch))
+
+
+def test_a_size_times_a_bare_replica_count_is_not_scaled_twice(tmp_path):
+    model_fn = model_of(lambda z, *_: total(z**2) / (rows_of(z) * 2), with_tape)
+    with pytest.warns(RuntimeWarning, match="taken for the replica count"):
+        found = step_on_replicas(model_fn, random_batch(6), tmp_path, False, "always")
+    assert_same_step(found, step(model_of(lambda z, *_: mean(z**2)), random_batch(6)))
+
+
+def test_averaging_the_gradients_again_gets_a_warning(tmp_path):
+    def averaging(loss, w, tape):
+        return tf.keras.optimizers.SGD().apply_gradients([(tape.gradient(loss, w) / count(), w)])
+
+    with pytest.raises(RuntimeWarning, match="Leave the division out"):
+        step_on_replicas(model_of(LOSSES["root"], averaging), random_batch(4), tmp_path)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:estimator_heads")
+def test_sparse_features_and_a_maximum_in_batches_that_change_their_size(tmp_path):
+    def model_fn(features, labels, mode):
+        w = v1.get_variable("w", initializer=np.float32([[0.5], [-0.25], [1.0]]))
+        z = tf.nn.safe_embedding_lookup_sparse(w * 1, features)
+        loss = tf.reduce_max(tf.abs(z - labels)) + tf.sqrt(mean(z**2))
+        gradient = tf.convert_to_tensor(tf.gradients(loss, w)[0])
+        train_op = tf.keras.optimizers.SGD(0.1).apply_gradients([(gradient, w)])
+        return eh.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    def trained(name, sizes, strategy):
+        def input_fn():
+            ids = tf.sparse.from_dense(np.arange(20).reshape(10, 2) % 3)
+            rows = tf.data.Dataset.from_tensor_slices((ids, random_batch(10)[1]))
+            return rows.take(6).batch(sizes[0]).concatenate(rows.skip(6).batch(sizes[1]))
+
+        estimator = eh.Estimator(model_fn, tmp_path / name, eh.RunConfig(train_distribute=strategy))
+        return estimator.train(input_fn).get_variable_value("w")
+
+    assert_close(trained("replicas", (3, 2), graphs.mirrored()), trained("alone", (6, 4), None))
 
 
 @pytest.mark.tf_keras

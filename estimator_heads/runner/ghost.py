@@ -1,14 +1,15 @@
 """Builds a replicated `model_fn` once more, as one device would for the whole batch.
 
-That graph is never run. Its losses tell which constants of a replica's stand for the batch size or
+This ghost is never run. Its losses tell which constants of a replica's stand for the batch size or
 the replica count.
 """
 
 import concurrent.futures
-import contextlib
 import contextvars
+import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -32,17 +33,30 @@ class _Alone(Replicas):
         return tf.identity(super().reduce(numerator, denominator))
 
 
+class GhostLosses(NamedTuple):
+    """Where the ghost has no loss, an error stands for it and says why."""
+
+    differentiated: list[tf.Tensor]
+    reported: tf.Tensor | Exception
+
+    def in_order(self) -> Iterator[tf.Tensor | Exception]:
+        """One for each loss that a replica differentiates."""
+        failed = isinstance(self.reported, Exception)
+        missing = self.reported if failed else LookupError("it differentiates fewer losses")
+        return itertools.chain(self.differentiated, itertools.repeat(missing))
+
+
 def losses_for_the_whole_batch(
     spec_fn: Callable[[Features, Labels], EstimatorSpec], batch_spec: object, replicas: int
-) -> list[tf.Tensor]:
-    """Each loss that the model differentiates, then its spec's. Empty if it cannot be built so."""
+) -> GhostLosses:
+    """Builds the ghost on all the `replicas`' rows, from the type spec of one's batch."""
     seed, losses = tf.compat.v1.get_default_graph().seed, []
 
     def record(loss: tf.Tensor) -> tf.Tensor:
         losses.append(loss)
         return loss
 
-    def build() -> list[tf.Tensor]:
+    def build() -> GhostLosses:
         _is_building.set(True)
         with tf.Graph().as_default(), keras_graph.building_a_model(ModeKeys.TRAIN):
             tf.compat.v1.set_random_seed(seed)
@@ -51,7 +65,7 @@ def losses_for_the_whole_batch(
             batch = tf.experimental.Optional.empty(specs).get_value()
             with differentiation.substituting_losses(record), acting_as(_Alone()):
                 spec = spec_fn(*inputs.features_and_labels(batch))
-        return [*losses, spec.loss]
+        return GhostLosses(losses, spec.loss)
 
     # The real build must draw the same numbers, and Keras keeps its settings for each thread.
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -59,10 +73,9 @@ def losses_for_the_whole_batch(
         built = thread.submit(build)
     random.setstate(python_state)
     np.random.set_state(numpy_state)
-    # A model may refuse another batch size with any error. The merger then warns.
-    with contextlib.suppress(Exception):
-        return built.result()
-    return []
+    # A model may refuse another batch size with any error, which a replica then warns of.
+    error = built.exception()
+    return GhostLosses([], error) if isinstance(error, Exception) else built.result()
 
 
 def _for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:
