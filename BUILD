@@ -36,6 +36,7 @@ py_library(
 TESTS = {
     folder: ["tests/" + folder]
     for folder in [
+        "checkpoints",
         "compat",
         "distribute",
         "export",

@@ -26,9 +26,10 @@ from estimator_heads.replicated.tower_optimizer import TowerOptimizer
 from estimator_heads.runner import early_stopping
 from estimator_heads.runner.estimator import Estimator, add_metrics
 from estimator_heads.runner.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
+from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.jobs import EvalSpec, TrainSpec, train_and_evaluate
 from estimator_heads.runner.run_config import RunConfig
-from estimator_heads.runner.sessions import WarmStartSettings
+from estimator_heads.runner.warm_start import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
@@ -39,6 +40,7 @@ from estimator_heads.tpu.estimator import TPUEstimator
 __all__ = [
     "BestExporter",
     "BinaryClassHead",
+    "CheckpointInputPipelineHook",
     "Estimator",
     "EstimatorSpec",
     "EvalSpec",

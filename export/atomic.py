@@ -1,7 +1,8 @@
 """Publishes an export in one step, so that a server never loads half of one.
 
 TensorFlow Serving watches a directory, and loads each subdirectory whose name is a number. So an
-export is written under another name, and renamed once it is complete.
+export is written under another name, and renamed once it is complete. An object store renames file
+by file, so there `saved_model.pb`, without which nothing loads, is moved last.
 """
 
 import contextlib
@@ -12,7 +13,10 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
+from estimator_heads import files
 from estimator_heads.type_aliases import Path
+
+_GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 @contextlib.contextmanager
@@ -27,7 +31,7 @@ def publishing(directory: Path, assets_extra: Mapping[str, Path] | None = None) 
         `with publishing(next_version("export")) as staging: tf.saved_model.save(model, staging)`
     """
     directory = os.fsdecode(directory).rstrip("/")
-    if tf.io.gfile.exists(directory) and tf.io.gfile.listdir(directory):
+    if files.names_in(directory):
         raise FileExistsError(f"An export needs a new or empty directory, got {directory!r}.")
     staging = _unserved_sibling(directory)
     tf.io.gfile.makedirs(staging)
@@ -37,32 +41,72 @@ def publishing(directory: Path, assets_extra: Mapping[str, Path] | None = None) 
             target = os.path.join(staging, "assets.extra", name)
             tf.io.gfile.makedirs(os.path.dirname(target))
             tf.io.gfile.copy(source, target)
-        tf.io.gfile.rename(staging, directory, overwrite=True)
+        if _renames_in_one_step(os.path.dirname(directory)):
+            tf.io.gfile.rename(staging, directory, overwrite=True)
+        else:
+            _move_graph_last(staging, directory)
     finally:
-        if tf.io.gfile.exists(staging):
-            tf.io.gfile.rmtree(staging)
+        files.remove_tree(staging)
 
 
 def withdraw(directory: str) -> None:
-    """Deletes an export, which disappears in one step too."""
-    hidden = _unserved_sibling(directory)
-    tf.io.gfile.rename(directory, hidden)
-    tf.io.gfile.rmtree(hidden)
+    """Deletes an export, which a server can no longer load from the first step on."""
+    if _renames_in_one_step(os.path.dirname(directory)):
+        tf.io.gfile.rename(directory, directory := _unserved_sibling(directory))
+    for name in _graph_files(directory):
+        tf.io.gfile.remove(os.path.join(directory, name))
+    files.remove_tree(directory)
+
+
+def remove_unfinished(base: str) -> None:
+    """Deletes what a kill has left of exports. No other process may be exporting to `base`."""
+    for name in files.names_in(base):
+        path = os.path.join(base, name)
+        if name.startswith("temp-") or (name.isdecimal() and not _graph_files(path)):
+            files.remove_tree(path)
 
 
 def versions(base: Path) -> list[str]:
-    """The numbered exports in `base`, oldest first."""
-    base = os.fsdecode(base)
-    names = tf.io.gfile.listdir(base) if tf.io.gfile.exists(base) else []
-    names = [name.rstrip("/") for name in names]  # Some file systems end directories with a slash.
-    numbers = [name for name in names if name.isdecimal()]
-    return [os.path.join(base, number) for number in sorted(numbers, key=int)]
+    """The whole, numbered exports in `base`, oldest first."""
+    paths = [os.path.join(os.fsdecode(base), name) for name in _numbered(base)]
+    return [path for path in paths if _graph_files(path)]
 
 
 def next_version(base: Path) -> str:
     """A path in `base` named for the time in seconds, or later than its newest export."""
-    newest = max((int(os.path.basename(path)) for path in versions(base)), default=0)
+    newest = max(map(int, _numbered(base)), default=0)
     return os.path.join(os.fsdecode(base), str(max(int(time.time()), newest + 1)))
+
+
+def _numbered(base: Path) -> list[str]:
+    return sorted(filter(str.isdecimal, files.names_in(os.fsdecode(base))), key=int)
+
+
+def _graph_files(directory: str) -> list[str]:
+    return [name for name in _GRAPH_FILES if tf.io.gfile.exists(os.path.join(directory, name))]
+
+
+def _renames_in_one_step(base: str) -> bool:
+    """Whether a folder is still itself after a rename. A mounted bucket passes for a local disk."""
+    if "://" in base:
+        return False
+    before, after = (_unserved_sibling(os.path.join(base, "")) for _ in range(2))
+    try:
+        os.mkdir(before)
+        inode = os.stat(before).st_ino
+        tf.io.gfile.rename(before, after)
+        return os.path.isdir(after) and os.stat(after).st_ino == inode
+    finally:
+        files.remove_tree(before)
+        files.remove_tree(after)
+
+
+def _move_graph_last(staging: str, directory: str) -> None:
+    names = [path.removeprefix(staging).lstrip("/") for path in files.under(staging)]
+    for name in sorted(names, key=_GRAPH_FILES.__contains__):
+        target = os.path.join(directory, name)
+        tf.io.gfile.makedirs(os.path.dirname(target))
+        tf.io.gfile.rename(os.path.join(staging, name), target)
 
 
 def _unserved_sibling(directory: str) -> str:

@@ -30,7 +30,8 @@ class ServingInputReceiver(_Receiver):  # type: ignore[misc, valid-type]
     """The result of a `serving_input_receiver_fn`.
 
     Args:
-        features: What the `model_fn` gets: a dict of tensors, or one, keyed `feature`.
+        features: What the `model_fn` gets: a dict of tensors, which may be nested, or one tensor,
+            keyed `feature`.
         receiver_tensors: What a request feeds: a dict of tensors, or one, keyed `input`.
         receiver_tensors_alternatives: Other places to feed, by name. Each gets its own signatures.
 
@@ -101,13 +102,13 @@ def build_parsing_serving_input_receiver_fn(
 
 
 def build_raw_serving_input_receiver_fn(
-    features: Mapping[str, tf.Tensor | tf.TensorSpec], default_batch_size: int | None = None
+    features: Mapping[str, Tensor | tf.TypeSpec], default_batch_size: int | None = None
 ) -> Callable[[], ServingInputReceiver]:
-    """Serves requests that hold the features themselves, as dense tensors.
+    """Serves requests that hold the features themselves.
 
     Args:
-        features: A tensor or `TensorSpec` `[batch, ...]` for each feature. Only the dtype and the
-            shape after the batch axis are used.
+        features: A dense, sparse or ragged tensor `[batch, ...]`, or its spec, for each feature.
+            Only its kind, dtype and shape after the batch axis are used.
         default_batch_size: The size of every request. `None` allows any.
 
     Returns:
@@ -119,8 +120,18 @@ def build_raw_serving_input_receiver_fn(
     if not isinstance(features, Mapping):
         raise ValueError(f"features must be a dict of tensors or TensorSpecs, got {features!r}.")
 
-    def placeholder(like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
+    def placeholder(like: Tensor | tf.TypeSpec) -> Tensor:
         shape = tf.TensorShape([default_batch_size]).concatenate(like.shape[1:])
+        if isinstance(like, tf.SparseTensor | tf.SparseTensorSpec):
+            return tf.compat.v1.sparse_placeholder(like.dtype, shape.as_list() if shape else None)
+        if isinstance(like, tf.RaggedTensor | tf.RaggedTensorSpec):
+            spec = like if isinstance(like, tf.TypeSpec) else tf.type_spec_from_value(like)
+            spec = tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+            return tf.nest.map_structure(
+                lambda part: tf.compat.v1.placeholder(part.dtype, part.shape),
+                spec,
+                expand_composites=True,
+            )
         # Clients of a v1 session feed by tensor name, so a named placeholder keeps its name.
         name = like.op.name if tf.is_symbolic_tensor(like) else None
         return tf.compat.v1.placeholder(like.dtype, shape, name)
@@ -140,7 +151,8 @@ def named_tensors(tensors: Tensors, argument: str, single_key: str = "input") ->
     for key, tensor in named.items():
         if not isinstance(key, key_types):
             raise ValueError(f"The keys of {argument} must be strings, got {key!r}.")
-        if not isinstance(tensor, _TENSOR_TYPES):
+        leaves = tf.nest.flatten(tensor) if argument == "features" else [tensor]
+        if not all(isinstance(leaf, _TENSOR_TYPES) for leaf in leaves):
             raise ValueError(f"{argument}[{key!r}] must be a tensor, got {tensor!r}.")
     return named
 

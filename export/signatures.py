@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import tensorflow as tf
 from absl import logging
 
+from estimator_heads import graphs, validation
+from estimator_heads.compat import graph_internals
 from estimator_heads.export.outputs import (
     ClassificationOutput,
     ExportOutput,
@@ -12,9 +14,10 @@ from estimator_heads.export.outputs import (
     RegressionOutput,
     SignatureDef,
 )
-from estimator_heads.export.receivers import Tensors, named_tensors
+from estimator_heads.export.receivers import Tensor, Tensors, named_tensors
 
 DEFAULT_KEY: str = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+_EXAMPLE_METHODS = (tf.saved_model.CLASSIFY_METHOD_NAME, tf.saved_model.REGRESS_METHOD_NAME)
 
 
 def build_all_signature_defs(
@@ -41,9 +44,9 @@ def build_all_signature_defs(
     receivers = {"": receiver_tensors}
     for name, alternative in (receiver_tensors_alternatives or {}).items():
         receivers[f"{name}:"] = alternative
-    signatures = {}
+    signatures: dict[str, SignatureDef] = {}
     for prefix, receiver in receivers.items():
-        inputs = named_tensors(receiver, "receiver_tensors")
+        inputs, earlier = named_tensors(receiver, "receiver_tensors"), len(signatures)
         for key, output in export_outputs.items():
             name = f"{prefix}{key}"
             try:
@@ -55,7 +58,33 @@ def build_all_signature_defs(
                 logging.warning("The signature %r is left out: Serving cannot run it.", name)
                 continue
             signatures[name] = signature
+        _warn_of_unservable_inputs(inputs, list(signatures.values())[earlier:])
     return signatures
+
+
+def _warn_of_unservable_inputs(inputs: Mapping[str, Tensor], made: list[SignatureDef]) -> None:
+    if composite := [key for key, tensor in inputs.items() if not isinstance(tensor, tf.Tensor)]:
+        validation.warn(
+            f"TensorFlow Serving cannot feed the sparse or ragged inputs {composite}; only a "
+            "program that loads the export can. Receive serialized Examples, or the parts as dense "
+            "tensors."
+        )
+    elif any(each.method_name in _EXAMPLE_METHODS for each in made):
+        ((key, tensor),) = inputs.items()
+        if not any(map(_parses_examples, graphs.descendants([tensor.op]))):
+            validation.warn(
+                f"The one string input {key!r} is not parsed as Examples, but TensorFlow Serving's "
+                "Classify and Regress send it serialized Examples. Call the Predict API, where "
+                "classify and regress signatures name that input 'inputs'."
+            )
+
+
+def _parses_examples(op: tf.Operation) -> bool:
+    bodies = graph_internals.called_graphs(op)
+    parses = "Example" in op.type or op.type.startswith(("DecodeProto", "PyFunc", "EagerPyFunc"))
+    return parses or any(
+        _parses_examples(each) for body in bodies for each in body.get_operations()
+    )
 
 
 def with_default(export_outputs: Mapping[str, ExportOutput]) -> dict[str, ExportOutput]:

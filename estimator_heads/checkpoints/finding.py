@@ -1,41 +1,36 @@
-"""Finds the newest checkpoint of a directory that is whole.
-
-A process that is killed while it saves can leave its last checkpoint half written. Training then
-goes on from the one before.
-"""
+"""Finds the newest checkpoint of a directory that is whole."""
 
 import tensorflow as tf
 
-# What opening a missing or truncated file raises. Other errors, such as a denied permission, say
-# nothing about the checkpoint, so they are not a reason to skip it.
-_DAMAGED_FILE_CODES = (tf.errors.NOT_FOUND, tf.errors.DATA_LOSS, tf.errors.UNKNOWN)
+from estimator_heads.checkpoints import integrity
+from estimator_heads.checkpoints.integrity import Depth
+from estimator_heads.checkpoints.series import Series
 
 
-def recorded(model_dir: str) -> list[str]:
-    """The checkpoints that the directory's `checkpoint` file lists, oldest first."""
-    state = tf.train.get_checkpoint_state(model_dir)
-    if state is None:
-        return []
-    latest = state.model_checkpoint_path
-    return [*(path for path in state.all_model_checkpoint_paths if path != latest), latest]
+def recorded(model_dir: str | Series) -> list[str]:
+    """A directory's checkpoints, whole or not, ending with the one to resume from."""
+    series = Series(model_dir) if isinstance(model_dir, str) else model_dir
+    listed = series.listed()
+    if paths := listed + series.unlisted(listed):
+        return paths
+    # Data alone is what a kill leaves of the very first save. Any other has lost its index.
+    orphans = series.unlisted([], "data")
+    return [] if orphans in ([series.path(0)], [series.path(1)]) else orphans
 
 
-def last_whole(model_dir: str) -> str | None:
-    """The newest checkpoint that opens, or `None` if the directory lists none.
+def last_whole(model_dir: str | Series, depth: Depth = Depth.USUAL) -> str | None:
+    """The newest checkpoint that reads back, or `None` if the directory has none.
 
     Raises:
         ValueError: All are damaged. Starting from scratch would write over what is left of them.
     """
     paths = recorded(model_dir)
     for path in reversed(paths):
-        try:
-            tf.train.load_checkpoint(path)
-        except tf.errors.OpError as error:
-            if error.error_code not in _DAMAGED_FILE_CODES:
-                raise
-            tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", path, error)
-        else:
+        if (damage := integrity.damage_of(path, depth)) is None:
             return path
+        tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", path, damage)
+    if paths and recorded(model_dir) != paths:  # Another task has replaced them meanwhile.
+        return last_whole(model_dir, depth)
     if paths:
         raise ValueError(f"None of the checkpoints of model_dir can be read: {paths}.")
     return None
@@ -43,4 +38,9 @@ def last_whole(model_dir: str) -> str | None:
 
 def step_of(checkpoint: str | None) -> int:
     """The global step that a checkpoint holds, and 0 for no checkpoint."""
-    return 0 if checkpoint is None else int(tf.train.load_variable(checkpoint, "global_step"))
+    return 0 if checkpoint is None else int(integrity.reader(checkpoint).get_tensor("global_step"))
+
+
+def is_a_directory(path: str) -> bool:
+    """Whether a path is a directory and no checkpoint. To `ram://`, every prefix is a directory."""
+    return tf.io.gfile.isdir(path) and not tf.io.gfile.exists(f"{path}.index")

@@ -6,7 +6,7 @@ This module has TensorFlow's version, and its private names for devices, strateg
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,12 +17,15 @@ from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
-from tensorflow.python.training import training_util
+from tensorflow.python.training import checkpoint_state_pb2, training_util
 
+from estimator_heads.compat import versions
 from estimator_heads.compat.patching import replaced
 
+versions.check_installed()
+
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
-HAS_ESTIMATOR = tuple(int(part) for part in tf.__version__.split(".")[:2]) < (2, 16)
+HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
 
 # A user's `tf.function` would otherwise rewrite all of our code that it calls, which takes seconds
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.
@@ -148,12 +151,9 @@ def has_server(strategy: tf.distribute.Strategy | None) -> bool:
     return strategy is not None and getattr(strategy.extended, "_std_server_started", False)
 
 
-def with_listeners(
-    hook: tf.compat.v1.train.CheckpointSaverHook,
-    listeners: Sequence[tf.compat.v1.train.CheckpointSaverListener],
-) -> contextlib.AbstractContextManager[None]:
-    """Lends listeners to a `CheckpointSaverHook`, which takes them only when it is made."""
-    return replaced(hook, "_listeners", [*listeners, *hook._listeners])
+def new_checkpoint_state() -> Any:
+    """An empty message of the kind that a `checkpoint` file holds."""
+    return checkpoint_state_pb2.CheckpointState()
 
 
 def give_hooks_a_plain_step(step: tf.Variable) -> None:

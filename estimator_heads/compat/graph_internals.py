@@ -1,4 +1,4 @@
-"""Each private name of TensorFlow's graphs and savers that the library needs."""
+"""Each private name of TensorFlow's graphs that the library needs."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -93,23 +93,6 @@ def compares_by_value_eagerly() -> bool:
 def set_constraint(variable: tf.Variable, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:
     """Gives a variable the constraint that optimizers apply. Only its constructor takes one."""
     variable._constraint = constraint
-
-
-def saver_without(
-    saver: tf.compat.v1.train.Saver, graph: tf.Graph, variables: Collection[tf.Variable]
-) -> tf.compat.v1.train.Saver:
-    """A saver of all that `saver` restores except these variables, even in a finalized graph."""
-    left_out, saved = set(map(id, variables)), saver._var_list
-    kept: object = [entry for entry in saved if id(entry) not in left_out]
-    if isinstance(saved, dict):
-        kept = {name: entry for name, entry in saved.items() if id(entry) not in left_out}
-    was_finalized = graph.finalized
-    graph._unsafe_unfinalize()
-    with graph.as_default():
-        smaller = tf.compat.v1.train.Saver(kept, sharded=True)
-    if was_finalized:
-        graph.finalize()
-    return smaller
 
 
 def has_summary_writer() -> bool:

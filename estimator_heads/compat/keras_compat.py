@@ -58,6 +58,11 @@ def own_weights(layer: Layer) -> list[Variable]:
     return list(layer._trainable_variables if is_keras_3(layer) else layer._trainable_weights)
 
 
+def own_variables(layer: Layer) -> list[Variable]:
+    """All the variables of a Keras 3 layer, without its sublayers'."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def layers_within(layer: Layer) -> list[Layer]:
     """The layer and its sublayers at every depth."""
     return list(layer._flatten_layers())

@@ -10,6 +10,31 @@ from estimator_heads.compat.keras_compat import is_keras_3, tf_variable
 from estimator_heads.compat.patching import replaced
 from estimator_heads.type_aliases import Optimizer, Variable
 
+# Where Keras 3's optimizers keep their slots, and what Keras 2's and the legacy ones called those.
+SLOT_LISTS = {
+    "_accumulated_delta_vars": "accumulated_delta_var|accum_var",
+    "_accumulated_grads": "accumulated_grad|accum_grad",
+    "_accumulators": "accumulator",
+    "_average_gradients": "average_gradient|mg",
+    "_c": "c",
+    "_linears": "linear",
+    "_m": "m",
+    "_model_variables_moving_average": "average",
+    "_momentums": "m|momentum",
+    "_r": "r",
+    "_u": "u|v",
+    "_v": "v",
+    "_velocities": "v|velocity|rms",
+    "_velocity_hats": "vhat",
+    "momentums": "m|momentum",
+}
+_SCALARS = {
+    "_iterations": "iteration|iter",
+    "_u_product": "Nadam/Variable|momentum_cache",
+    "dynamic_scale": "current_loss_scale",
+    "step_counter": "good_steps",
+}
+
 
 def inner(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside a `LossScaleOptimizer`, and any other as it is."""
@@ -19,6 +44,26 @@ def inner(optimizer: Optimizer) -> Optimizer:
 def iteration_counter(optimizer: Optimizer) -> tf.Variable | None:
     """The variable that counts an optimizer's steps. A legacy one's property would create it."""
     return tf_variable(inner(optimizer)._iterations)
+
+
+def own_counter(optimizer: Optimizer) -> Variable:
+    """A Keras 3 optimizer's counter. A `LossScaleOptimizer` has one beside its inner one's."""
+    return optimizer._iterations
+
+
+def slots(optimizer: Optimizer) -> Iterator[tuple[Variable, Variable, str]]:
+    """Each slot of a Keras 3 optimizer, its weight, and a pattern for its name in Keras 2."""
+    for attribute, role in SLOT_LISTS.items():
+        pairs = zip(getattr(optimizer, attribute, ()), built_variables(optimizer), strict=False)
+        yield from ((slot, weight, role) for slot, weight in pairs if hasattr(slot, "path"))
+
+
+def scalar_state(optimizer: Optimizer) -> Iterator[tuple[Variable, str]]:
+    """Each other variable of a Keras 3 optimizer that Keras 2 had, and a pattern for its name."""
+    for attribute, role in _SCALARS.items():
+        variable = getattr(inner(optimizer), attribute, getattr(optimizer, attribute, None))
+        if variable is not None:
+            yield variable, role
 
 
 def set_iteration_counter(optimizer: Optimizer, counter: tf.Variable) -> None:
@@ -33,6 +78,12 @@ def hyperparameters(optimizer: Optimizer) -> dict[str, object]:
     optimizer = inner(optimizer)
     held = getattr(optimizer, "_hyper", None) or {"learning_rate": optimizer._learning_rate}
     return {name: tf_variable(value) for name, value in held.items()}
+
+
+def unused_learning_rate(optimizer: Optimizer) -> tf.Variable | None:
+    """The rate that Keras 3's `LossScaleOptimizer` makes beside its inner optimizer's."""
+    has_one = is_keras_3(optimizer) and inner(optimizer) is not optimizer
+    return tf_variable(optimizer._learning_rate) if has_one else None
 
 
 def last_scheduled_rate(optimizer: Optimizer) -> tf.Variable | None:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads import graphs
+from estimator_heads.checkpoints import integrity
 from estimator_heads.keras_graph.record import Record
 from estimator_heads.optimizers.adapter import MovingAverage
 
@@ -30,7 +31,7 @@ def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> No
 
 def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
     """Replaces each weight that was just restored with its average, if the checkpoint has one."""
-    reader = tf.train.load_checkpoint(checkpoint)
+    reader = integrity.reader(checkpoint)
     index: dict[str, tuple[str, str]] = {}
     for key in reader.get_variable_to_shape_map():
         if key.startswith(INDEX):  # Each optimizer has its own.

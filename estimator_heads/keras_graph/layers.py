@@ -163,19 +163,19 @@ def always_frozen_variables(record: Record) -> list[tf.Variable]:
     return [tf_variable(weight) for layer in layers for weight in keras_compat.own_weights(layer)]
 
 
+def layer_weights() -> set[tf.Operation]:
+    """The ops of the layers' weights, trainable or not."""
+    record = records.current()
+    layers = [] if record is None else _built_layers(record)
+    return set(graphs.ops_of([tf_variable(each) for layer in layers for each in layer.weights]))
+
+
 def layer_state() -> set[tf.Operation]:
     """The ops of the layers' weights and seeds, which a forward pass may write on its way."""
     if (record := records.current()) is None:
         return set()
-    weights = [weight for layer in _built_layers(record) for weight in layer.weights]
-    return set(
-        graphs.ops_of(
-            [
-                tf_variable(each)
-                for each in (*weights, *frozen_variables(record), *record.seed_states)
-            ]
-        )
-    )
+    others = [tf_variable(each) for each in (*frozen_variables(record), *record.seed_states)]
+    return layer_weights() | set(graphs.ops_of(others))
 
 
 def warn_of_dropped_penalties(owner: str) -> None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from estimator_heads import compat, export, tpu
 from estimator_heads.runner import early_stopping, numpy_inputs
+from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 
 _OUR_NAMES = """
     BestExporter BinaryClassHead Estimator EstimatorSpec EvalSpec Exporter FinalExporter Head
@@ -41,6 +42,7 @@ _ADVICE = {
 def install() -> None:
     """Provides `tf.estimator` and `tf.compat.v1.estimator`, unless TensorFlow has its own.
 
+    It also puts `CheckpointInputPipelineHook` back in `tf.data.experimental`.
     Call it before the code that uses those names. Calling it again changes nothing.
 
     Example:
@@ -70,6 +72,7 @@ def install() -> None:
         sys.modules.update({f"{path}.estimator.{name}": members[name] for name in submodules})
     for parent in parents:
         parent.estimator = estimator
+        parent.data.experimental.CheckpointInputPipelineHook = CheckpointInputPipelineHook
     sys.meta_path.append(_MissingNames())
 
 

@@ -15,6 +15,7 @@ def for_this_graph(owner: str, optimizer: Optimizer) -> Optimizer:
         rate = keras_optimizers.hyperparameters(optimizer)["learning_rate"]
         _check_is_not_computed(owner, rate)
         overrule_checkpoints(rate)
+        overrule_checkpoints(keras_optimizers.unused_learning_rate(optimizer))
         if (scheduled := keras_optimizers.last_scheduled_rate(optimizer)) is not None:
             start_from_zeros(scheduled)  # Keras computes it from the step, and never reads it.
     return optimizer

@@ -5,8 +5,15 @@ import tempfile
 from collections.abc import Sequence
 
 import tensorflow as tf
+from google.protobuf import text_format
 
-from estimator_heads.checkpoints.finding import recorded
+from estimator_heads import files, graphs
+from estimator_heads.checkpoints import finding, finite
+from estimator_heads.checkpoints.finding import last_whole as last_whole
+from estimator_heads.checkpoints.finding import recorded as recorded
+from estimator_heads.checkpoints.finding import step_of as step_of
+from estimator_heads.checkpoints.rotation import Rotation
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.hooks import (
     Coordinator,
     Listener,
@@ -18,33 +25,39 @@ from estimator_heads.hooks import (
 from estimator_heads.runner import events
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.strategies import Vote
+from estimator_heads.runner.termination import Termination
 from estimator_heads.type_aliases import Hook
 
 _train = tf.compat.v1.train
 
 
-class RefuseDiverged(Listener):  # type: ignore[misc]
-    """Raises before a save of weights that have become NaN or infinite.
+class DivergedError(_train.NanLossDuringTrainingError):  # type: ignore[misc, name-defined]
+    """Variables have become NaN or infinite, whatever the loss says."""
 
-    Checking the loss is not enough, since it turns NaN only one step after the weights do. A model
-    may hold infinities on purpose, as a mask, so only those beyond the first save's count.
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class RefuseDiverged(Listener):  # type: ignore[misc]
+    """Raises before a save of any state that has become NaN or infinite.
+
+    Checking the loss is not enough. It turns NaN only one step after the weights do, and never sees
+    batch norm's statistics or an optimizer's slots.
     """
 
     def begin(self) -> None:
-        weights = [v for v in tf.compat.v1.trainable_variables() if v.dtype.is_floating]
-        self._non_finite_counts = {}
-        for variable in weights:
-            with tf.device(variable.device):
-                count = tf.math.count_nonzero(~tf.math.is_finite(variable))
-            self._non_finite_counts[variable.name] = count
+        variables = {graphs.checkpoint_name(v): v for v in tf.compat.v1.global_variables()}
+        self._counts = finite.count_non_finite(variables)
         self._first_counts: dict[str, int] | None = None
 
     def before_save(self, session: Session, global_step_value: int) -> None:
-        counts = session.run(self._non_finite_counts)
+        counts = session.run(self._counts)
         self._first_counts = self._first_counts or counts
-        if diverged := [name for name in counts if counts[name] > self._first_counts[name]]:
-            tf.get_logger().error("Step %d is not saved: %s diverged.", global_step_value, diverged)
-            raise _train.NanLossDuringTrainingError
+        if diverged := finite.diverged(counts, self._first_counts):
+            raise DivergedError(
+                f"Step {global_step_value} is not saved, since {len(diverged)} variables have "
+                f"become NaN or infinite: {', '.join(diverged[:8])}."
+            )
 
 
 class SaveCheckpoints(Hook):  # type: ignore[misc]
@@ -52,32 +65,44 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
 
     TensorFlow's `CheckpointSaverHook` begins by writing over the checkpoint that was just restored,
     so a kill at that moment destroys it, and its timer lets synchronous workers fall out of step.
+
+    Attributes:
+        termination: Saves with this hook on SIGTERM.
     """
 
     def __init__(
         self, config: RunConfig, scaffold: Scaffold, listeners: Sequence[Listener]
     ) -> None:
         self._config, self._scaffold, self._listeners = config, scaffold, listeners
+        self._series = Series(config.model_dir)
+        self._series.check_is_readable("Estimator", "model_dir")
         self._timer = _train.SecondOrStepTimer(
-            config.save_checkpoints_secs, config.save_checkpoints_steps
+            config.save_checkpoints_secs or None, config.save_checkpoints_steps or None
         )
         self._any_worker = Vote()
         self._step = _train.get_global_step()
         self._has_unsaved_steps = False
+        self.termination = Termination(self._save_unsaved_steps)
 
     def begin(self) -> None:
         for listener in self._listeners:
             listener.begin()
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
-        config = self._config
-        if config.is_chief and config.checkpoint_save_graph_def:
-            graph_def = session.graph.as_graph_def(add_shapes=True)
-            tf.io.write_graph(graph_def, config.model_dir, "graph.pbtxt")
-        is_new = not recorded(config.model_dir)
+        config, restored = self._config, finding.last_whole(self._series)
         # The vote makes every synchronous worker look at the directory before the chief writes to
         # it. Otherwise a slow worker would find a checkpoint, and skip a save that needs them all.
-        self._save(session, write=self._any_worker(session, is_new))
+        is_new = self._any_worker(session, restored is None)
+        if config.is_chief:
+            saver = self._scaffold.saver.saver_def
+            self._rotation = Rotation(
+                self._series, restored, saver.max_to_keep, saver.keep_checkpoint_every_n_hours
+            )
+        if config.is_chief and config.checkpoint_save_graph_def:
+            # `tf.io.write_graph` passes protobuf an argument that version 7 has dropped.
+            text = text_format.MessageToString(session.graph.as_graph_def(add_shapes=True))
+            files.write_text(os.path.join(config.model_dir, "graph.pbtxt"), text)
+        self._announce(session, self._save(session, write=is_new))
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         session = run_context.session
@@ -87,37 +112,57 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
             due = self._any_worker(session, self._timer.should_trigger_for_step(-1))
         else:
             due = self._timer.should_trigger_for_step(session.run(self._step))
-        if due and self._save(session):
+        if due and self._announce(session, self._save(session)):
             run_context.request_stop()
 
     def end(self, session: Session) -> None:
         if self._has_unsaved_steps:
-            self._save(session)
-        for listener in self._listeners:
-            listener.end(session, session.run(self._step))
+            self._announce(session, self._save(session))
+        with self.termination.held_back(False):
+            for listener in self._listeners:
+                listener.end(session, session.run(self._step))
 
-    def _save(self, session: Session, write: bool = True) -> bool:
-        """Runs the listeners around a save, and returns whether one of them asks to stop."""
-        step = session.run(self._step)
+    def _save_unsaved_steps(self, session: Session) -> None:
+        """Listeners are not told afterwards, since there may be no time to evaluate."""
+        if self._has_unsaved_steps:
+            self._save(session)
+
+    def _save(self, session: Session, write: bool = True) -> int:
+        step = int(session.run(self._step))
         self._timer.update_last_triggered_step(step)
         for listener in self._listeners:
             listener.before_save(session, step)
         if write:
             self._write(session, step)
         self._has_unsaved_steps = False
-        answers = [listener.after_save(session, step) for listener in self._listeners]
+        return step
+
+    def _announce(self, session: Session, step: int) -> bool:
+        """Tells the listeners of a save, and returns whether one of them asks to stop."""
+        # Nothing is unsaved now, so SIGTERM need not wait for an evaluation to end.
+        with self.termination.held_back(False):
+            answers = [listener.after_save(session, step) for listener in self._listeners]
         return any(answers)
 
     def _write(self, session: Session, step: int) -> None:
-        config, save = self._config, self._scaffold.saver.save
+        config, saver = self._config, self._scaffold.saver
         if not config.is_chief:
             # Reading batch norm's statistics is an all-reduce, so every synchronous worker must
             # save. Only the chief's files are kept.
             with tempfile.TemporaryDirectory() as scratch:
-                save(session, f"{scratch}/model", write_meta_graph=False, write_state=False)
+                saver.save(session, f"{scratch}/model", write_meta_graph=False, write_state=False)
             return
-        prefix = os.path.join(config.model_dir, "model.ckpt")
-        tf.get_logger().info("Saving step %d to %s.", step, prefix)
-        save(session, prefix, step, write_meta_graph=config.checkpoint_save_graph_def)
-        log = tf.compat.v1.SessionLog(status="CHECKPOINT", checkpoint_path=prefix)
-        events.writer_for(config.model_dir).add_session_log(log, step)
+        path, prefix = self._series.path(step), os.path.join(config.model_dir, "model.ckpt")
+        tf.get_logger().info("Saving step %d to %s.", step, path)
+        tf.io.gfile.makedirs(config.model_dir)
+        if config.checkpoint_save_graph_def:  # The index comes last, and makes a checkpoint whole.
+            with session.graph.as_default():
+                saver.export_meta_graph(f"{path}.meta")
+        self._rotation.add(
+            saver.save(session, prefix, step, write_meta_graph=False, write_state=False)
+        )
+        writer = events.writer_for(config.model_dir)
+        writer.add_session_log(
+            tf.compat.v1.SessionLog(status="CHECKPOINT", checkpoint_path=prefix), step
+        )
+        writer.flush()

@@ -9,6 +9,7 @@ process and in a cluster whose evaluator shares the model's directory:
 
 import math
 import operator
+import os
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -71,7 +72,7 @@ def stop_if_higher_hook(
         estimator: The one that will train with the hook.
         metric_name: A scalar among the results of `evaluate`.
         threshold: The value to exceed.
-        eval_dir: Where the evaluations are recorded. Defaults to `estimator.eval_dir()`.
+        eval_dir: Where the evaluations are recorded. Defaults to those of the job's `EvalSpec`.
         min_steps: Evaluations of earlier steps are ignored.
         run_every_secs: How often to look. Pass `None` to use `run_every_steps`.
         run_every_steps: How often to look, in steps.
@@ -168,7 +169,8 @@ def _history(
     estimator: Estimator, metric_name: str, eval_dir: str | None, min_steps: int
 ) -> dict[int, float]:
     """The metric's value at each evaluated step from `min_steps` on, oldest first."""
-    evaluations = events.read_results(events.files_in(eval_dir or estimator.eval_dir()))
+    directory = eval_dir or estimator.eval_dir(events.name_to_follow(estimator.model_dir))
+    evaluations = events.read_results(events.files_in(os.fsdecode(directory)))
     known = sorted({key for results in evaluations.values() for key in results})
     if known and metric_name not in known:  # A misspelt name would otherwise never stop training.
         raise ValueError(f"metric_name must be one of {known}, got {metric_name!r}.")

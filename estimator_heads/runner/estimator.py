@@ -4,12 +4,14 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import tensorflow as tf
 
 from estimator_heads import compat, validation
-from estimator_heads.checkpoints import finding
+from estimator_heads.checkpoints import finding, integrity, matching
+from estimator_heads.checkpoints.rotation import Rotation
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.export import atomic
 from estimator_heads.export.outputs import Key
 from estimator_heads.export.receivers import ReceiverFn
@@ -19,9 +21,9 @@ from estimator_heads.runner import loops, saved_models, sessions
 from estimator_heads.runner.added_metrics import add_metrics as add_metrics
 from estimator_heads.runner.events import Results
 from estimator_heads.runner.inputs import InputFn, Source, check_input_fn
-from estimator_heads.runner.models import Model, warm_source
+from estimator_heads.runner.models import Model
 from estimator_heads.runner.run_config import RunConfig
-from estimator_heads.runner.sessions import WarmStartSettings
+from estimator_heads.runner.warm_start import WarmStartSettings, warm_source
 from estimator_heads.specs.estimator_spec import EstimatorSpec, Hooks, read_hooks
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.type_aliases import Features, Labels, Path
@@ -94,11 +96,11 @@ class Estimator:
 
     def get_variable_names(self) -> list[str]:
         """The names of the variables in the latest checkpoint."""
-        return [name for name, _ in tf.train.list_variables(self.__required_checkpoint())]
+        return sorted(matching.entries_of(self.__required_checkpoint()))
 
     def get_variable_value(self, name: str) -> Any:
         """A variable of the latest checkpoint, as a NumPy array or scalar."""
-        return tf.train.load_variable(self.__required_checkpoint(), name)
+        return integrity.reader(self.__required_checkpoint()).get_tensor(name.removesuffix(":0"))
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where `evaluate(name=name)` writes its summaries."""
@@ -136,11 +138,14 @@ class Estimator:
         model = self.__model(ModeKeys.TRAIN)
         if max_steps is not None and finding.step_of(model.checkpoint) >= max_steps:
             tf.get_logger().info("Not training: %s has reached max_steps.", model.checkpoint)
+            if self.config.is_chief:  # The last run may have been killed while it tidied up.
+                keep = self.config.keep_checkpoint_max
+                Rotation(Series(self.model_dir), model.checkpoint, keep)
             return self
         if steps or max_steps:
             hooks.append(tf.compat.v1.train.StopAtStepHook(steps, max_steps))
-        if self.config.train_distribute:
-            sessions.start_server(self.config)
+        if model.config.train_distribute:
+            sessions.start_server(model.config)
         loops.train(model, self.__bound_input_fn(input_fn, ModeKeys.TRAIN), hooks, listeners)
         return self
 
@@ -166,6 +171,13 @@ class Estimator:
         """
         validation.optional_number("Estimator.evaluate", "steps", steps, least=1)
         model = self.__model(ModeKeys.EVAL, checkpoint_path)
+        if (strategy := self.config.eval_distribute) is not None:
+            validation.warn(
+                "RunConfig: evaluation runs on one device, whatever eval_distribute is."
+            )
+            steps = (
+                steps and steps * strategy.num_replicas_in_sync
+            )  # Each would read its own batch.
         source_fn = self.__bound_input_fn(input_fn, model.mode)
         return loops.evaluate(model, source_fn, steps, read_hooks(hooks), self.eval_dir(name))
 
@@ -239,9 +251,9 @@ class Estimator:
         validation.function("Estimator", "serving_input_receiver_fn", serving_input_receiver_fn, [])
         checkpoint = checkpoint_path or self.latest_checkpoint()
         if checkpoint is None and self._warm_start_settings:
-            source = warm_source(self._warm_start_settings)
-            checkpoint = finding.last_whole(source) if tf.io.gfile.isdir(source) else source
-        model = self.__model(ModeKeys.PREDICT, checkpoint or self.__required_checkpoint())
+            checkpoint = warm_source(self._warm_start_settings)
+        checkpoint = checkpoint or self.__required_checkpoint()
+        model = self.__model(ModeKeys.PREDICT, checkpoint)
         directory = atomic.next_version(export_dir_base)
         with atomic.publishing(directory, assets_extra) as staging:
             saved_models.write(
@@ -250,7 +262,7 @@ class Estimator:
         tf.get_logger().info("Exported %s to %s.", model.checkpoint, directory)
         return os.fsencode(directory)
 
-    # The next three have two underscores so that they cannot clash with a subclass's own methods.
+    # The next four have two underscores so that they cannot clash with a subclass's own methods.
 
     def __required_checkpoint(self) -> str:
         if (checkpoint := self.latest_checkpoint()) is None:
@@ -258,8 +270,8 @@ class Estimator:
         return checkpoint
 
     def __model(self, mode: str, checkpoint_path: Path | None = None) -> Model:
-        checkpoint = os.fsdecode(checkpoint_path) if checkpoint_path else self.latest_checkpoint()
-        if checkpoint and tf.io.gfile.isdir(checkpoint):
+        checkpoint = os.fsdecode(checkpoint_path) if checkpoint_path else self.__to_restore(mode)
+        if checkpoint and finding.is_a_directory(checkpoint):
             raise ValueError(
                 "checkpoint_path must be one checkpoint, such as tf.train.latest_checkpoint gives, "
                 f"got the directory {checkpoint}."
@@ -270,20 +282,30 @@ class Estimator:
                 "weights."
             )
         spec_fn = functools.partial(self._call_model_fn, mode=mode, config=self.config)
-        return Model(mode, spec_fn, self.config, checkpoint, self._warm_start_settings)
+        config = sessions.training_config(self.config) if mode == ModeKeys.TRAIN else self.config
+        return Model(
+            mode, spec_fn, config, checkpoint, self._warm_start_settings, not checkpoint_path
+        )
+
+    def __to_restore(self, mode: str) -> str | None:
+        """The latest checkpoint. A restore checks what it reads, so the data is not read twice."""
+        is_overridden = type(self).latest_checkpoint is not Estimator.latest_checkpoint
+        if is_overridden or (mode == ModeKeys.TRAIN and self.config.is_chief):
+            return self.latest_checkpoint()
+        return finding.last_whole(self.model_dir, integrity.Depth.INDEX)
 
     def __bound_input_fn(self, input_fn: InputFn, mode: str) -> InputFn:
         check_input_fn(input_fn)
         return functools.partial(self._call_input_fn, input_fn, mode)
 
-    def _params_for(self, mode: str) -> Any:
+    def _params_for(self, mode: str, caller: Literal["input_fn", "model_fn", "export"]) -> Any:
         """What a function gets as `params`. `TPUEstimator` adds the mode's batch size."""
         return self.params
 
     def _call_input_fn(
         self, input_fn: InputFn, mode: str, input_context: tf.distribute.InputContext | None = None
     ) -> Source:
-        params = self._params_for(mode)
+        params = self._params_for(mode, "input_fn")
         return call_with_accepted(
             input_fn, mode=mode, params=params, config=self.config, input_context=input_context
         )
@@ -291,6 +313,7 @@ class Estimator:
     def _call_model_fn(
         self, features: Features, labels: Labels, mode: str, config: RunConfig
     ) -> EstimatorSpec:
-        spec = call_model_fn(self._model_fn, features, labels, mode, self._params_for(mode), config)
+        params = self._params_for(mode, "export" if saved_models.is_being_written() else "model_fn")
+        spec = call_model_fn(self._model_fn, features, labels, mode, params, config)
         # A spec for another mode serves, provided that it has what this mode needs.
         return spec if spec.mode == mode else EstimatorSpec(mode, *spec[1:])

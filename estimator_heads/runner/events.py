@@ -1,16 +1,40 @@
 """Writes and reads the event files in which TensorBoard finds a run."""
 
 import contextlib
+import contextvars
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from estimator_heads import files
+
 Results = dict[str, Any]
 """What an evaluation found: its metrics by name, `loss` and `global_step`."""
+
+_job_evaluation = contextvars.ContextVar[str | None]("job_evaluation", default=None)
+
+
+@contextlib.contextmanager
+def of_a_job(name: str | None) -> Iterator[None]:
+    """Notes the name of the evaluations that go with the training in this block."""
+    token = _job_evaluation.set(name or "")
+    try:
+        yield
+    finally:
+        _job_evaluation.reset(token)
+
+
+def name_to_follow(model_dir: str) -> str | None:
+    """The name of the running job's evaluations, or else of the only ones that there are."""
+    if (name := _job_evaluation.get()) is not None:
+        return name
+    folders = [each for each in files.names_in(model_dir) if each.partition("_")[0] == "eval"]
+    folders = [each for each in folders if files_in(os.path.join(model_dir, each))]
+    return folders[0].partition("_")[2] if len(folders) == 1 else None
 
 
 def writer_for(directory: str) -> tf.compat.v1.summary.FileWriter:
@@ -26,7 +50,7 @@ def writer_for(directory: str) -> tf.compat.v1.summary.FileWriter:
 
 def files_in(directory: str) -> list[str]:
     """The event files of a directory, which need not exist."""
-    names = tf.io.gfile.listdir(directory) if tf.io.gfile.isdir(directory) else []
+    names = files.names_in(directory) if tf.io.gfile.isdir(directory) else []
     return [os.path.join(directory, name) for name in names if ".tfevents." in name]
 
 
@@ -57,14 +81,20 @@ def _add_serialized(summary: tf.compat.v1.Summary, key: str, serialized: bytes) 
             summary.value.append(part)
 
 
-def read_results(files: Iterable[str]) -> dict[int, Results]:
-    """The scalar results of each evaluation in these event files, by global step, oldest first."""
+def read_results(paths: Iterable[str]) -> dict[int, Results]:
+    """The numeric results of each evaluation in these event files, by global step, oldest first."""
     results: dict[int, Results] = {}
-    for file in sorted(files):
+    for file in sorted(paths):
         with contextlib.suppress(tf.errors.DataLossError):  # A killed process left half an event.
             for event in tf.compat.v1.train.summary_iterator(file):
                 for value in event.summary.value:
-                    if value.HasField("simple_value"):
+                    if (number := _numbers_of(value)) is not None:
                         result = results.setdefault(event.step, {"global_step": event.step})
-                        result[value.tag] = value.simple_value
+                        result[value.tag] = number
     return dict(sorted(results.items()))
+
+
+def _numbers_of(value: tf.compat.v1.Summary.Value) -> object:
+    if value.HasField("tensor") and value.tensor.dtype != tf.string.as_datatype_enum:
+        return tf.make_ndarray(value.tensor)
+    return value.simple_value if value.HasField("simple_value") else None

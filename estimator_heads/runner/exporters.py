@@ -1,13 +1,16 @@
 """Exporters, which decide after each evaluation whether to write a SavedModel."""
 
 import abc
+import contextlib
 import math
+import os
 from collections.abc import Callable, Mapping
 from typing import cast
 
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.checkpoints import finding
 from estimator_heads.export import atomic
 from estimator_heads.export.receivers import ReceiverFn
 from estimator_heads.runner import events
@@ -49,7 +52,7 @@ class Exporter(abc.ABC):
         """
 
 
-class _SavedModelExporter(Exporter):
+class SavedModelExporter(Exporter):
     """Exports the checkpoints that `_should_export` accepts, and deletes the oldest exports."""
 
     def __init__(
@@ -88,10 +91,21 @@ class _SavedModelExporter(Exporter):
             as_text=self._as_text,
             checkpoint_path=checkpoint_path,
         )
+        self._delete_the_oldest(export_path)
+        return path
+
+    def resume(self, export_path: str, step: int) -> bytes | None:
+        """Tidies up after a killed job, and returns its export of this step if it made one."""
+        atomic.remove_unfinished(export_path)
+        self._delete_the_oldest(export_path)
+        if _last_exported_step(export_path) != step:
+            return None
+        return os.fsencode(atomic.versions(export_path)[-1])
+
+    def _delete_the_oldest(self, export_path: str) -> None:
         if self._exports_to_keep is not None:
             for old in atomic.versions(export_path)[: -self._exports_to_keep]:
                 atomic.withdraw(old)
-        return path
 
     def _should_export(
         self, estimator: Estimator, path: str, result: Results, is_final: bool
@@ -99,7 +113,15 @@ class _SavedModelExporter(Exporter):
         return True
 
 
-class LatestExporter(_SavedModelExporter):
+def _last_exported_step(export_path: str) -> int | None:
+    """The global step of the newest export, unless there is none or its saver left that out."""
+    for newest in atomic.versions(export_path)[-1:]:
+        with contextlib.suppress(tf.errors.NotFoundError):
+            return finding.step_of(os.path.join(newest, "variables", "variables"))
+    return None
+
+
+class LatestExporter(SavedModelExporter):
     """Exports every evaluated checkpoint, and keeps the newest exports.
 
     Args:
@@ -114,7 +136,7 @@ class LatestExporter(_SavedModelExporter):
     """
 
 
-class FinalExporter(_SavedModelExporter):
+class FinalExporter(SavedModelExporter):
     """Exports the last checkpoint of training.
 
     The arguments are those of `LatestExporter`. No export is ever deleted.
@@ -142,7 +164,7 @@ def _has_lower_loss(best_eval_result: Results, current_eval_result: Results) -> 
     return bool(current_eval_result["loss"] < best_eval_result["loss"])
 
 
-class BestExporter(_SavedModelExporter):
+class BestExporter(SavedModelExporter):
     """Exports each checkpoint whose evaluation is the best so far.
 
     Args:
@@ -151,8 +173,9 @@ class BestExporter(_SavedModelExporter):
         event_file_pattern: The event files, relative to `model_dir`, from which the best result so
             far is read after a restart. The default also finds those of an `EvalSpec` with a name.
             With `None`, a restart forgets the best result.
-        compare_fn: Takes `best_eval_result` and `current_eval_result`, and returns whether the
-            current one is better. The default prefers a lower loss.
+        compare_fn: Takes `best_eval_result` and `current_eval_result`, by those names or else in
+            that order, and returns whether the current one is better.
+            The default prefers a lower loss.
         assets_extra: Files to copy, as `{path within assets.extra: source}`.
         as_text: Whether to write the graph as text.
         exports_to_keep: Older exports are deleted. `None` keeps them all.
@@ -166,14 +189,16 @@ class BestExporter(_SavedModelExporter):
         name: str = "best_exporter",
         serving_input_receiver_fn: ReceiverFn | None = None,
         event_file_pattern: str | None = _UNNAMED_EVALUATION,
-        compare_fn: Callable[[Results, Results], bool] = _has_lower_loss,
+        compare_fn: Callable[..., bool] = _has_lower_loss,
         assets_extra: Mapping[str, Path] | None = None,
         as_text: bool = False,
         exports_to_keep: int | None = 5,
     ) -> None:
         receiver_fn = cast(ReceiverFn, serving_input_receiver_fn)  # The base class refuses `None`.
         super().__init__(name, receiver_fn, assets_extra, as_text, exports_to_keep)
-        self._pattern, self._is_better = event_file_pattern, compare_fn
+        if not callable(compare_fn):
+            raise ValueError(f"BestExporter: compare_fn must be a function, got {compare_fn!r}.")
+        self._pattern, self._compare_fn = event_file_pattern, compare_fn
         self._best_by_path: dict[str, Results] = {}
 
     def _should_export(
@@ -181,8 +206,10 @@ class BestExporter(_SavedModelExporter):
     ) -> bool:
         if path not in self._best_by_path and atomic.versions(path):
             # An earlier process made these exports, so replay the evaluations that it recorded.
-            for earlier in self._history(estimator, result).values():
-                if earlier["global_step"] != result["global_step"]:
+            # Any after its last export was either worse, or lost before it could be exported.
+            last_step = _last_exported_step(path)
+            for step, earlier in self._history(estimator, result).items():
+                if step <= last_step if last_step is not None else step != result["global_step"]:
                     self._record_if_best(path, earlier)
         return self._record_if_best(path, result)
 
@@ -194,6 +221,12 @@ class BestExporter(_SavedModelExporter):
             return False
         self._best_by_path[path] = result
         return True
+
+    def _is_better(self, best: Results, current: Results) -> bool:
+        named = {"best_eval_result": best, "current_eval_result": current}
+        if named.keys() <= set(validation.argument_names(self._compare_fn)):
+            return bool(self._compare_fn(**named))
+        return bool(self._compare_fn(best, current))
 
     def _history(self, estimator: Estimator, result: Results) -> dict[int, Results]:
         """The recorded evaluations of the series that `result` belongs to, by step."""

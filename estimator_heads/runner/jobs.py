@@ -1,7 +1,6 @@
 """`train_and_evaluate`: one program for a single process and for every task of a cluster."""
 
 import collections
-import os
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -9,15 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.hooks import Listener, Session
+from estimator_heads.hooks import Listener
 from estimator_heads.runner import events, sessions
 from estimator_heads.runner.estimator import Estimator
-from estimator_heads.runner.exporters import Exporter, FinalExporter
+from estimator_heads.runner.evaluator import Evaluator, Outcome
+from estimator_heads.runner.exporters import Exporter
 from estimator_heads.runner.inputs import InputFn, check_input_fn
+from estimator_heads.runner.run_config import RunConfig, cluster_of
 from estimator_heads.specs.estimator_spec import Hooks, read_hooks
-
-Outcome = tuple[events.Results | None, list[bytes | None] | None]
-"""The last evaluation's results, and what each exporter returned for it."""
 
 _START_DELAY_SECS_PER_TASK = 5
 _LONGEST_START_DELAY_SECS = 60
@@ -106,7 +104,8 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
     """Trains, and evaluates and exports checkpoints as they are saved.
 
     In a `TF_CONFIG` cluster each task does its part. The evaluator returns once it has seen
-    `max_steps`, and a parameter server serves until it is killed.
+    `max_steps`, and a parameter server serves until it is killed. A rerun of a job that was
+    killed also makes the evaluations and exports that it had missed.
 
     Args:
         estimator: The model. Its config says how often checkpoints are saved.
@@ -123,90 +122,42 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
     if not (hasattr(train_spec, "max_steps") and hasattr(eval_spec, "exporters")):
         raise TypeError(f"Expected a TrainSpec and an EvalSpec, got {train_spec} and {eval_spec}.")
     config = estimator.config
-    evaluator = _Evaluator(estimator, eval_spec, train_spec.max_steps)
     if config.task_type == "evaluator":
-        return evaluator.follow_training()
+        return Evaluator(estimator, eval_spec, train_spec.max_steps).follow_training()
+    _join_the_cluster(config)
+    evaluator = None
+    if not config.cluster_spec or config.task_type == "master":
+        evaluator = Evaluator(estimator, eval_spec, train_spec.max_steps)
+    elif config.is_chief and "evaluator" not in config.cluster_spec.jobs:
+        # An evaluator may run without being listed, but hardly beside a task that is alone.
+        report = validation.warn if cluster_of(config).trains_alone else tf.get_logger().warning
+        report(
+            "TF_CONFIG lists no evaluator, and its other tasks neither evaluate nor export. Start "
+            "a task of type evaluator, or run on one machine without TF_CONFIG."
+        )
+    with events.of_a_job(eval_spec.name):
+        estimator.train(
+            input_fn=train_spec.input_fn,
+            hooks=train_spec.hooks,
+            max_steps=train_spec.max_steps,
+            saving_listeners=[*train_spec.saving_listeners, *filter(None, [evaluator])],
+        )
+    return (None, None) if evaluator is None else evaluator.close()
+
+
+def _join_the_cluster(config: RunConfig) -> None:
+    """Starts this task's server. A parameter server then serves, and a worker waits its turn."""
+    trainer_id = cluster_of(config).trainer_id
+    if trainer_id is None and config.task_type != "ps":
+        raise ValueError(
+            "train_and_evaluate runs a task of type chief, master, worker, ps or evaluator, got "
+            f"{config.task_type!r} in TF_CONFIG."
+        )
     server = sessions.start_server(config)
     if server is not None and config.task_type == "ps":
         server.join()
     if config.num_ps_replicas:
         # Workers join one by one, since many stale gradients at once can upset a fresh model.
         longest = config.experimental_max_worker_delay_secs
-        delay = _START_DELAY_SECS_PER_TASK * (config.global_id_in_cluster or 0)
-        time.sleep(min(delay, _LONGEST_START_DELAY_SECS if longest is None else longest))
-    listeners = list(train_spec.saving_listeners)
-    if not config.cluster_spec or config.task_type == "master":
-        listeners.append(evaluator)
-    estimator.train(
-        input_fn=train_spec.input_fn,
-        hooks=train_spec.hooks,
-        max_steps=train_spec.max_steps,
-        saving_listeners=listeners,
-    )
-    return evaluator.results, evaluator.exports
-
-
-class _Evaluator(Listener):  # type: ignore[misc]
-    """Evaluates and exports checkpoints: as a trainer's listener, or as a task of its own."""
-
-    def __init__(self, estimator: Estimator, spec: EvalSpec, max_steps: int | None) -> None:
-        self._estimator, self._spec, self._max_steps = estimator, spec, max_steps or float("inf")
-        self._checkpoint: str | None = None
-        self._next_evaluation_time: float | None = None
-        self._finished = False
-        self.results: events.Results | None = None
-        self.exports: list[bytes | None] | None = None
-
-    def follow_training(self) -> Outcome:
-        """Polls for the checkpoints that other tasks save, until one has reached `max_steps`."""
-        time.sleep(self._spec.start_delay_secs)
-        while True:
-            self._evaluate_latest()
-            if self._finished:
-                return self.results, self.exports
-            time.sleep(max(1, (self._next_evaluation_time or 0) - time.time()))
-
-    def after_save(self, session: Session, global_step_value: int) -> None:
-        if self._next_evaluation_time is None:  # The save at the start holds nothing new.
-            self._next_evaluation_time = 0
-        elif time.time() >= self._next_evaluation_time:
-            self._evaluate_latest()
-
-    def end(self, session: Session, global_step_value: int) -> None:
-        self._evaluate_latest(is_last=True)
-        # If training ended short of `max_steps`, its last checkpoint may have been evaluated before
-        # anyone knew that it was the last. It still needs its final export.
-        for index, exporter in enumerate(self._spec.exporters):
-            if self.exports and not self._finished and isinstance(exporter, FinalExporter):
-                self.exports[index] = self._export(exporter, is_final=True)
-
-    def _evaluate_latest(self, is_last: bool = False) -> None:
-        checkpoint, spec = self._estimator.latest_checkpoint(), self._spec
-        if checkpoint in (None, self._checkpoint):
-            return
-        self._checkpoint = checkpoint
-        self._next_evaluation_time = time.time() + spec.throttle_secs
-        try:
-            self.results = self._estimator.evaluate(
-                input_fn=spec.input_fn,
-                steps=spec.steps,
-                hooks=spec.hooks,
-                checkpoint_path=checkpoint,
-                name=spec.name,
-            )
-            self._finished = is_last or self.results["global_step"] >= self._max_steps
-            self.exports = [self._export(each, self._finished) for each in spec.exporters]
-        except (tf.errors.NotFoundError, ValueError):
-            if tf.io.gfile.exists(f"{checkpoint}.index"):
-                raise
-            tf.get_logger().warning("%s was deleted while in use; keep more of them.", checkpoint)
-
-    def _export(self, exporter: Exporter, is_final: bool) -> bytes | None:
-        assert self._checkpoint is not None and self.results is not None
-        return exporter.export(
-            estimator=self._estimator,
-            export_path=os.path.join(self._estimator.model_dir, "export", exporter.name),
-            checkpoint_path=self._checkpoint,
-            eval_result=self.results,
-            is_the_final_export=is_final,
-        )
+        longest = _LONGEST_START_DELAY_SECS if longest is None else max(longest, 0)
+        time.sleep(min(_START_DELAY_SECS_PER_TASK * (trainer_id or 0), longest))

@@ -1,19 +1,22 @@
 """The session loops that train, evaluate and predict."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Listener, Scaffold
 from estimator_heads.runner import checkpoints, events, sessions, strategies
+from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.models import Model
 from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec, PredictionTensors
 from estimator_heads.type_aliases import Hook
 
@@ -28,36 +31,51 @@ def train(
     with model.new_graph(), contextlib.ExitStack() as stack:
         spec, input_hooks = model.build(source_fn)
         scaffold = sessions.scaffold_for(spec.scaffold, config)
-        # Hooks run in this order, so a NaN loss is noticed before any of them can save.
-        hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *hooks, *spec.training_hooks]
-        if config.is_chief:
-            hooks += spec.training_chief_hooks
+        # The order is `tf.estimator`'s, except that a NaN loss is noticed before anything is saved.
+        own_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
+        own_hooks += spec.training_hooks
+        saving, termination = _saving(config, scaffold, own_hooks, listeners, stack)
+        hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *own_hooks]
         hooks += _reporting_hooks(config, spec, scaffold)
-        # A program's own `CheckpointSaverHook` takes the place of ours.
-        own_saver = next((h for h in hooks if isinstance(h, _train.CheckpointSaverHook)), None)
-        save_interval = config.save_checkpoints_steps or config.save_checkpoints_secs
-        if listeners and not (own_saver or save_interval):
-            raise ValueError(
-                "saving_listeners and train_and_evaluate need checkpoints, got a RunConfig with "
-                "neither save_checkpoints_steps nor save_checkpoints_secs."
-            )
-        chief_listeners = listeners if config.is_chief else ()
-        listeners = [checkpoints.RefuseDiverged(), *chief_listeners]
-        if own_saver:
-            stack.enter_context(compat.with_listeners(own_saver, listeners))
-        elif save_interval and (config.is_chief or config.train_distribute):
-            hooks.append(checkpoints.SaveCheckpoints(config, scaffold, listeners))
-        hooks.append(strategies.StopTogether())  # Last, to see every other hook's request to stop.
+        hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
         loss = None
         with _train.MonitoredSession(sessions.TrainingSessions(config, scaffold), hooks) as session:
+            if termination is not None:
+                stack.enter_context(termination.held_back())
             while not session.should_stop():
                 _, loss = session.run([spec.train_op, spec.loss])
     if loss is None:
         tf.get_logger().warning("Training ran no step. Is the input empty?")
     else:
         tf.get_logger().info("The last step's loss was %s.", loss)
+
+
+def _saving(
+    config: RunConfig,
+    scaffold: Scaffold,
+    own_hooks: Sequence[Hook],
+    listeners: Sequence[Listener],
+    stack: contextlib.ExitStack,
+) -> tuple[list[Hook], Termination | None]:
+    """Our hook that saves, unless the program has its own, and what saves on SIGTERM."""
+    own_saver = next((h for h in own_hooks if isinstance(h, _train.CheckpointSaverHook)), None)
+    save_interval = config.save_checkpoints_steps or config.save_checkpoints_secs
+    if listeners and not (own_saver or save_interval):
+        raise ValueError(
+            "saving_listeners and train_and_evaluate need checkpoints, got a RunConfig with "
+            "neither save_checkpoints_steps nor save_checkpoints_secs."
+        )
+    if not (own_saver or (save_interval and (config.is_chief or config.train_distribute))):
+        return [], None
+    positions = [h.listener() for h in own_hooks if isinstance(h, CheckpointInputPipelineHook)]
+    listeners = [checkpoints.RefuseDiverged(), *positions, *(listeners if config.is_chief else ())]
+    if own_saver:
+        stack.enter_context(savers.with_listeners(own_saver, listeners))
+        return [], Termination(functools.partial(savers.save_now, own_saver))
+    saver = checkpoints.SaveCheckpoints(config, scaffold, listeners)
+    return [saver], saver.termination
 
 
 def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Scaffold) -> list[Hook]:
@@ -90,20 +108,20 @@ def evaluate(
                 f"eval_metric_ops must leave {reserved} to the Estimator. Rename them."
             )
         metrics = {**spec.eval_metric_ops, "loss": tf.compat.v1.metrics.mean(spec.loss)}
-        values = {key: value for key, (value, _) in metrics.items()}
+        values = {key: metrics[key][0] for key in sorted(metrics, key=str)}
         update = tf.group([update for _, update in metrics.values()])
         final = _train.FinalOpsHook(values | {"global_step": _train.get_global_step()})
         hooks = [*input_hooks, *hooks, *spec.evaluation_hooks, final]
         batches = 0
-        session = sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks)
-        with session:
+        creator = _reading_sessions(model, spec)
+        with _train.MonitoredSession(creator, hooks) as session:
             while (steps is None or batches < steps) and not session.should_stop():
                 session.run(update)
                 batches += 1
         if not batches:
             raise ValueError("evaluate needs at least one batch from input_fn, got none.")
         results: events.Results = final.final_ops_values
-        events.write_results(directory, results, model.checkpoint)
+        events.write_results(directory, results, creator.checkpoint)
     shown = {key: value for key, value in results.items() if not isinstance(value, bytes)}
     tf.get_logger().info("Evaluated: %s", ", ".join(f"{k} = {v}" for k, v in shown.items()))
     return results
@@ -123,8 +141,7 @@ def predict(
     fetches = spec.predictions if keys is None else _select_predictions(spec.predictions, keys)
 
     def run_session() -> Generator[Any, None, None]:
-        session = sessions.reading_session(model.config, spec.scaffold, model.checkpoint, hooks)
-        with session:
+        with _train.MonitoredSession(_reading_sessions(model, spec), hooks) as session:
             while not session.should_stop():
                 yield session.run(fetches)
 
@@ -139,6 +156,11 @@ def predict(
     finally:
         with graph.as_default():
             batches.close()
+
+
+def _reading_sessions(model: Model, spec: EstimatorSpec) -> sessions.RestoringSessions:
+    config = model.config
+    return sessions.reading_sessions(config, spec.scaffold, model.checkpoint, model.may_fall_back)
 
 
 def _select_predictions(

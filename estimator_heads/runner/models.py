@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
 from estimator_heads import compat, keras_graph
 from estimator_heads.runner import inputs, strategies
-from estimator_heads.runner.run_config import RunConfig
-from estimator_heads.runner.sessions import WarmStartSettings
+from estimator_heads.runner.run_config import RunConfig, cluster_of
+from estimator_heads.runner.warm_start import WarmStartSettings, warm_start
+from estimator_heads.runner.warm_start import warm_source as warm_source
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.type_aliases import Features, Hook, Labels
@@ -18,13 +18,18 @@ from estimator_heads.type_aliases import Features, Hook, Labels
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """What one call of an Estimator runs: a `model_fn` in one mode, from one checkpoint."""
+    """What one call of an Estimator runs: a `model_fn` in one mode, from one checkpoint.
+
+    Attributes:
+        may_fall_back: Whether an older checkpoint will do, should this one prove damaged.
+    """
 
     mode: str
     spec_fn: Callable[[Features, Labels], EstimatorSpec]
     config: RunConfig
     checkpoint: str | None
     warm_start: WarmStartSettings | None
+    may_fall_back: bool = False
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:
@@ -52,7 +57,7 @@ class Model:
                 strategy, config = tf.distribute.get_strategy(), self.config
                 context = tf.distribute.InputContext(
                     config.num_worker_replicas,
-                    config.global_id_in_cluster,
+                    cluster_of(config).trainer_id,
                     strategy.num_replicas_in_sync,
                 )
                 spec, hooks = strategies.replicated_spec(strategy, context, source_fn, self.spec_fn)
@@ -63,15 +68,8 @@ class Model:
                 spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
             spec = keras_graph.completed(spec)
         if self.checkpoint is None and self.warm_start is not None:
-            tf.compat.v1.train.warm_start(warm_source(self.warm_start), *self.warm_start[1:])
+            warm_start(self.warm_start)
         return spec, hooks
-
-
-def warm_source(settings: WarmStartSettings) -> str:
-    """The checkpoint, or directory of checkpoints, that a warm start reads."""
-    source = os.fsdecode(settings.ckpt_to_initialize_from)
-    exported = os.path.join(source, "variables", "variables")
-    return exported if tf.saved_model.contains_saved_model(source) else source
 
 
 def _device_setter(config: RunConfig) -> Callable[[tf.Operation], str] | None:

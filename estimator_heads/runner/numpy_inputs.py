@@ -10,6 +10,30 @@ import tensorflow as tf
 _Arrays: TypeAlias = npt.ArrayLike | Mapping[str, npt.ArrayLike]
 
 
+class _BatchOfADataset:
+    """Tensors, as `tf.estimator` gave, that also pass for a dataset, as our first release gave."""
+
+    dataset: tf.data.Dataset | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self.dataset is None:
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+
+class _Features(_BatchOfADataset, dict[str, tf.Tensor]):
+    pass
+
+
+class _FeaturesAndLabels(_BatchOfADataset, tuple[object, ...]):
+    pass
+
+
+def dataset_behind(source: object) -> object:
+    """The dataset of what a `numpy_input_fn` gave, and anything else as it is."""
+    return source.dataset if isinstance(source, _BatchOfADataset) else source
+
+
 def numpy_input_fn(
     x: _Arrays,
     y: _Arrays | None = None,
@@ -18,7 +42,7 @@ def numpy_input_fn(
     shuffle: bool | None = None,
     queue_capacity: int = 1000,
     num_threads: int = 1,
-) -> Callable[[], tf.data.Dataset]:
+) -> Callable[[], Any]:
     """Makes an `input_fn` over arrays. They stay out of the graph, so they may be of any size.
 
     Args:
@@ -31,7 +55,9 @@ def numpy_input_fn(
         num_threads: How many batches to gather at once.
 
     Returns:
-        A function that gives a dataset of `(x, y)` batches, or of `x` alone if there is no `y`.
+        A function that gives the next batch's `(x, y)` in a graph, or `x` if there is no `y`. The
+        result also has the methods of the dataset behind it. Called eagerly, or for an `x` that is
+        one array with no `y`, it gives that dataset.
 
     Example:
         `estimator.train(numpy_input_fn({"x": x}, y, num_epochs=10, shuffle=True))`
@@ -52,12 +78,18 @@ def numpy_input_fn(
             tensor.set_shape([None, *array.shape[1:]])
         return tf.nest.pack_sequence_as(structure, batch)
 
-    def input_fn() -> tf.data.Dataset:
+    def input_fn() -> Any:
         rows = tf.data.Dataset.range(len(arrays[0]))
         if shuffle:
             rows = rows.shuffle(len(arrays[0]))
         batches = rows.repeat(num_epochs).batch(batch_size).map(gather, num_threads)
-        return batches.prefetch(queue_capacity // batch_size + 1)
+        dataset = batches.prefetch(queue_capacity // batch_size + 1)
+        if tf.executing_eagerly() or tf.inside_function() or isinstance(structure, np.ndarray):
+            return dataset
+        batch = tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
+        tensors = _Features(batch) if y is None else _FeaturesAndLabels(batch)
+        tensors.dataset = dataset
+        return tensors
 
     return input_fn
 

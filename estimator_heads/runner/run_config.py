@@ -2,15 +2,17 @@
 
 import copy
 import dataclasses
-import json
+import numbers
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.runner import strategies
+from estimator_heads.runner.cluster import TRAINERS, Cluster
 from estimator_heads.type_aliases import Path
 
 if TYPE_CHECKING:
@@ -20,8 +22,6 @@ UNSET: Any = object()
 """The default of the two checkpoint intervals, for which `None` has a meaning of its own."""
 
 _Config = TypeVar("_Config", bound="RunConfig")
-_CHIEFS = ("chief", "master")
-_TRAINERS = (*_CHIEFS, "worker")
 _NON_NEGATIVE_SETTINGS = (
     "save_summary_steps",
     "save_checkpoints_steps",
@@ -29,7 +29,6 @@ _NON_NEGATIVE_SETTINGS = (
     "keep_checkpoint_max",
     "keep_checkpoint_every_n_hours",
     "log_step_count_steps",
-    "experimental_max_worker_delay_secs",
     "session_creation_timeout_secs",
 )
 
@@ -49,16 +48,18 @@ class Settings(TypedDict, total=False):
     train_distribute: tf.distribute.Strategy | None
     device_fn: Callable[[tf.Operation], str] | None
     protocol: str | None
-    eval_distribute: None
-    experimental_distribute: None
+    eval_distribute: tf.distribute.Strategy | None
+    experimental_distribute: object
     experimental_max_worker_delay_secs: float | None
     session_creation_timeout_secs: float
     checkpoint_save_graph_def: bool
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class RunConfig:
     """The settings of an `Estimator`. The cluster, if any, is read from `TF_CONFIG`.
+
+    The settings are read-only; `replace` makes a changed copy. A program may add attributes.
 
     Args:
         model_dir: For checkpoints and summaries. A path of any kind, which is kept as a string.
@@ -76,8 +77,8 @@ class RunConfig:
         device_fn: Gives each training op's device. The default puts variables on the parameter
             servers, if there are any.
         protocol: How a cluster's tasks talk. Defaults to `grpc`.
-        eval_distribute: Not supported.
-        experimental_distribute: Not supported.
+        eval_distribute: Evaluation runs on one device, over as many batches as under this strategy.
+        experimental_distribute: An object whose `train_distribute` and `eval_distribute` are used.
         experimental_max_worker_delay_secs: With parameter servers, `train_and_evaluate` starts the
             workers 5 seconds apart, but none later than this. Defaults to 60.
         session_creation_timeout_secs: How long a worker waits for the chief to set up the model.
@@ -99,23 +100,38 @@ class RunConfig:
     train_distribute: tf.distribute.Strategy | None = None
     device_fn: Callable[[tf.Operation], str] | None = None
     protocol: str | None = None
-    eval_distribute: None = None
-    experimental_distribute: None = None
+    eval_distribute: tf.distribute.Strategy | None = None
+    experimental_distribute: object = None
     experimental_max_worker_delay_secs: float | None = None
     session_creation_timeout_secs: float = 7200
     checkpoint_save_graph_def: bool = True
 
     def __post_init__(self) -> None:
-        self._tf_config: dict[str, Any]
-        fields = vars(self)  # The class is frozen, so its attributes cannot be assigned.
-        fields["_tf_config"] = json.loads(os.environ.get("TF_CONFIG") or "{}")
-        fields["model_dir"] = one_model_dir(self.model_dir, self._tf_config.get("model_dir"))
-        if self.save_checkpoints_steps is UNSET and self.save_checkpoints_secs is UNSET:
-            fields["save_checkpoints_secs"] = 600
-        for name in ("save_checkpoints_steps", "save_checkpoints_secs"):
-            if fields[name] is UNSET:
-                fields[name] = None
-        self._check()
+        self._model_dir: Path | None
+        self._cluster_of_tasks: Cluster
+        self._change(cluster_of_tasks=(cluster := Cluster()))
+        self._change(model_dir=one_model_dir(self._model_dir, cluster.entries.get("model_dir")))
+        steps, seconds = self.save_checkpoints_steps, self.save_checkpoints_secs
+        self._change(
+            save_checkpoints_steps=None if steps is UNSET else steps,
+            save_checkpoints_secs=seconds
+            if seconds is not UNSET
+            else 600
+            if steps is UNSET
+            else None,
+        )
+        self._settle()
+        if self.session_config is None and self.train_distribute is None and cluster.device_filters:
+            self._change(session_config=default_session_config(cluster.device_filters))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Keeps a setting under a private name, as `tf.estimator` did and its subclasses expect."""
+        is_a_setting = name in RunConfig.__dataclass_fields__
+        if is_a_setting and "_cluster_of_tasks" in vars(self):
+            raise dataclasses.FrozenInstanceError(
+                f"RunConfig: {name} is read-only. Use config.replace({name}=...)."
+            )
+        super().__setattr__(f"_{name}" if is_a_setting else name, value)
 
     def replace(self: _Config, **changes: "Unpack[Settings]") -> _Config:
         """A copy with some settings changed. Setting one checkpoint interval clears the other.
@@ -127,76 +143,73 @@ class RunConfig:
         if unknown := sorted(changes.keys() - names):
             raise ValueError(f"RunConfig.replace takes any of {names}, got {unknown}.")
         other = copy.copy(self)
-        if changes.get("save_checkpoints_steps") or changes.get("save_checkpoints_secs"):
-            vars(other).update(save_checkpoints_steps=None, save_checkpoints_secs=None)
-        vars(other).update(changes)
-        vars(other)["model_dir"] = one_model_dir(other.model_dir)
-        other._check()
+        intervals = dict.fromkeys(["save_checkpoints_steps", "save_checkpoints_secs"])
+        if any(changes.get(name) is not None for name in intervals):
+            other._change(**intervals)
+        other._change(**changes)
+        other._change(model_dir=one_model_dir(other._model_dir))
+        other._settle()
         return other
 
     @property
     def cluster_spec(self) -> tf.train.ClusterSpec:
-        """The tasks that train together. It leaves out the evaluator, for which it is empty."""
-        jobs = {} if self.task_type == "evaluator" else self._tf_config.get("cluster", {})
-        return tf.train.ClusterSpec({job: jobs[job] for job in jobs if job != "evaluator"})
+        """The jobs of `TF_CONFIG`. It is empty for an evaluator."""
+        return tf.train.ClusterSpec(self._cluster_of_tasks.jobs)
 
     @property
     def task_type(self) -> str:
-        """This task's job: `chief`, `master`, `worker`, `ps` or `evaluator`."""
-        return str(self._tf_config.get("task", {}).get("type", "worker"))
+        """This task's job, such as `chief`, `master`, `worker`, `ps` or `evaluator`."""
+        return self._cluster_of_tasks.task_type
 
     @property
     def task_id(self) -> int:
         """This task's index within its job."""
-        return int(self._tf_config.get("task", {}).get("index", 0))
+        return self._cluster_of_tasks.task_id
 
     @property
     def global_id_in_cluster(self) -> int | None:
-        """This task's index in the order chief, workers, parameter servers."""
-        if self.task_type == "evaluator":
-            return None
-        order = (*_TRAINERS, "ps")
-        earlier_jobs = order[: order.index(self.task_type)]
-        return self._count_tasks(*earlier_jobs) + self.task_id
+        """This task's index in the order chief, other jobs by name, parameter servers."""
+        return self._cluster_of_tasks.global_id
 
     @property
     def is_chief(self) -> bool:
         """Whether this task initializes the model and writes its checkpoints and summaries."""
-        return self.global_id_in_cluster == 0
+        return self._cluster_of_tasks.trainer_id == 0
 
     @property
     def num_ps_replicas(self) -> int:
         """How many parameter servers there are."""
-        return self._count_tasks("ps")
+        return self._cluster_of_tasks.count("ps")
 
     @property
     def num_worker_replicas(self) -> int:
         """How many tasks train, the chief included."""
-        return 0 if self.task_type == "evaluator" else self._count_tasks(*_TRAINERS) or 1
+        return 0 if self.task_type == "evaluator" else self._cluster_of_tasks.count(*TRAINERS) or 1
 
     @property
     def master(self) -> str:
         """The server that training sessions connect to; empty outside a cluster."""
-        if "session_master" in self._tf_config or self._count_tasks(*_TRAINERS, "ps") <= 1:
-            return str(self._tf_config.get("session_master", ""))
-        address = self.cluster_spec.task_address(self.task_type, self.task_id)
-        return f"{self.protocol or 'grpc'}://{address}"
+        cluster = self._cluster_of_tasks
+        if self.task_type == "evaluator":
+            return ""
+        return str(cluster.entries.get("session_master", cluster.address))
 
     @property
     def evaluation_master(self) -> str:
         """The server that evaluation and prediction connect to; empty for this process."""
-        return str(self._tf_config.get("eval_session_master", ""))
+        cluster = self._cluster_of_tasks
+        return str(cluster.entries.get("eval_session_master", "")) if not cluster.jobs else ""
 
     @property
     def service(self) -> Any:
         """The `service` entry of `TF_CONFIG`, which is there for the program's own use."""
-        return self._tf_config.get("service")
+        return self._cluster_of_tasks.entries.get("service")
 
-    def _count_tasks(self, *jobs: str) -> int:
-        cluster = self.cluster_spec
-        return sum(cluster.num_tasks(job) for job in jobs if job in cluster.jobs)
+    def _change(self, **settings: object) -> None:
+        vars(self).update({f"_{name}": value for name, value in settings.items()})
 
-    def _check(self) -> None:
+    def _settle(self) -> None:
+        """Takes the strategies from `experimental_distribute`, and checks all the settings."""
         for name in _NON_NEGATIVE_SETTINGS:
             validation.optional_number("RunConfig", name, getattr(self, name), least=0)
         if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
@@ -204,47 +217,45 @@ class RunConfig:
                 "RunConfig takes one of save_checkpoints_steps and save_checkpoints_secs, got "
                 f"{self.save_checkpoints_steps} and {self.save_checkpoints_secs}."
             )
-        kinds = {"session_config": tf.compat.v1.ConfigProto, "tf_random_seed": int}
+        kinds = {
+            "session_config": tf.compat.v1.ConfigProto,
+            "tf_random_seed": numbers.Integral,
+        }
         for name, kind in kinds.items():
-            if not isinstance(value := getattr(self, name), kind | None):
-                raise ValueError(f"RunConfig: {name} must be of type {kind}, got {value!r}.")
-        validation.unsupported(
-            "RunConfig", "eval_distribute", self.eval_distribute, "Evaluation runs on one device."
-        )
-        validation.unsupported(
-            "RunConfig",
-            "experimental_distribute",
-            self.experimental_distribute,
-            "Use train_distribute.",
-        )
-        self._check_cluster()
+            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
+                raise ValueError(f"RunConfig: {name} must be a {kind.__name__}, got {value!r}.")
+        self._change(**strategies.of_distribute_config(self.experimental_distribute))
+        self._cluster_of_tasks.check(has_a_strategy=self.train_distribute is not None)
         if self.train_distribute is not None:
             strategies.check(self.train_distribute, self.num_worker_replicas, self.num_ps_replicas)
-            validation.unsupported(
-                "RunConfig",
-                "device_fn",
-                self.device_fn,
-                "With train_distribute, the strategy places ops.",
+        if not hasattr(self.eval_distribute or tf.distribute.get_strategy(), "extended"):
+            raise ValueError(
+                f"RunConfig: eval_distribute must be a strategy, got {self.eval_distribute!r}."
             )
 
-    def _check_cluster(self) -> None:
-        cluster = self._tf_config.get("cluster")
-        jobs = cluster or {"worker": ["this process"]}
-        # An evaluator need not be listed, since no other task connects to it.
-        own_job = {"evaluator": ["this process"], **jobs}.get(self.task_type, [])
-        chiefs = self._count_tasks(*_CHIEFS)
-        if not chiefs and (self.train_distribute is not None or not self.master):
-            chiefs = 1  # Under a strategy, or when it is alone, the first worker acts as the chief.
-        known_jobs = {*_TRAINERS, "ps", "evaluator"}
-        rules = {
-            "only chief, master, worker, ps and evaluator jobs": jobs.keys() <= known_jobs,
-            "a task": "task" in self._tf_config or not cluster,
-            "a task that is in its cluster": 0 <= self.task_id < len(own_job),
-            "exactly one chief": chiefs == 1,
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(f"TF_CONFIG must have {rule}, got {self._tf_config}.")
+
+def _setting(name: str) -> property:
+    # Only the constructor of a subclass that is a frozen dataclass reaches the setter.
+    return property(
+        operator.attrgetter(f"_{name}"), lambda self, value: self._change(**{name: value})
+    )
+
+
+for _field in dataclasses.fields(RunConfig):
+    setattr(RunConfig, _field.name, _setting(_field.name))
+# The class was released as a frozen dataclass, and only such a one can be the base of another.
+vars(RunConfig)["__dataclass_params__"].frozen = True
+
+
+def cluster_of(config: RunConfig) -> Cluster:
+    """The config's cluster. On TensorFlow 2.15, a real Estimator's config has none of ours."""
+    return config._cluster_of_tasks if isinstance(config, RunConfig) else Cluster()
+
+
+def default_session_config(device_filters: Sequence[str] = ()) -> tf.compat.v1.ConfigProto:
+    proto = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_filters=device_filters)
+    proto.graph_options.rewrite_options.meta_optimizer_iterations = "ONE"
+    return proto
 
 
 def one_model_dir(*given: Path | None) -> str | None:

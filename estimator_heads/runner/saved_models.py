@@ -5,8 +5,16 @@ import tensorflow as tf
 from estimator_heads.export.receivers import ReceiverFn
 from estimator_heads.export.signatures import DEFAULT_KEY, build_all_signature_defs
 from estimator_heads.runner.models import Model
+from estimator_heads.runner.sessions import session_config
 
 _v1 = tf.compat.v1
+# The key is a tuple because a graph exports only those collections that have string keys.
+_IS_AN_EXPORT = ("estimator_heads", "is an export")
+
+
+def is_being_written() -> bool:
+    """Whether the current graph is that of an export."""
+    return bool(_v1.get_collection(_IS_AN_EXPORT))
 
 
 def write(
@@ -17,7 +25,8 @@ def write(
     strip_default_attrs: bool,
 ) -> None:
     """Writes the SavedModel into `directory`. See `Estimator.export_savedmodel`."""
-    with model.new_graph(), _v1.Session(config=model.config.session_config) as session:
+    with model.new_graph(), _v1.Session(config=session_config(model.config)) as session:
+        _v1.add_to_collection(_IS_AN_EXPORT, True)
         receiver = receiver_fn()
         if not hasattr(receiver, "receiver_tensors"):
             raise ValueError(

@@ -3,41 +3,27 @@
 import copy
 import dataclasses
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, validation
 from estimator_heads.checkpoints import finding
+from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.hooks import Scaffold, Session
-from estimator_heads.runner.run_config import RunConfig, one_model_dir
-from estimator_heads.type_aliases import Hook, Path
+from estimator_heads.runner import strategies
+from estimator_heads.runner.run_config import (
+    RunConfig,
+    cluster_of,
+    default_session_config,
+    one_model_dir,
+)
+from estimator_heads.runner.warm_start import WarmStartSettings as WarmStartSettings
+from estimator_heads.type_aliases import Path
 
 _train = tf.compat.v1.train
+_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError)
 _servers: dict[str, tf.distribute.Server] = {}  # A server cannot stop, so each is started once.
-
-
-class WarmStartSettings(NamedTuple):
-    """Where a model with no checkpoint of its own gets its first weights.
-
-    The fields are passed to `tf.compat.v1.train.warm_start`.
-
-    Attributes:
-        ckpt_to_initialize_from: A checkpoint, a directory of checkpoints or a SavedModel.
-        vars_to_warm_start: A regular expression for the names of trainable variables, or a list of
-            such expressions or of variables, which need not be trainable.
-        var_name_to_vocab_info: A `VocabInfo` for each variable whose vocabulary has changed.
-        var_name_to_prev_var_name: The name in the source of each variable that has been renamed.
-
-    Example:
-        `Estimator(model_fn, warm_start_from=WarmStartSettings("pretrained", "encoder/.*"))`
-    """
-
-    ckpt_to_initialize_from: Path
-    vars_to_warm_start: str | Sequence[str] | Sequence[tf.Variable] | None = ".*"
-    var_name_to_vocab_info: Mapping[str, tf.compat.v1.train.VocabInfo] | None = None
-    var_name_to_prev_var_name: Mapping[str, str] | None = None
 
 
 def completed_config(config: RunConfig, model_dir: Path | None) -> RunConfig:
@@ -48,44 +34,59 @@ def completed_config(config: RunConfig, model_dir: Path | None) -> RunConfig:
     if compat.HAS_ESTIMATOR and isinstance(config, compat.estimator_class("RunConfig", RunConfig)):
         names = [field.name for field in dataclasses.fields(RunConfig)]
         settings: dict[str, Any] = {name: getattr(config, name, None) for name in names}
-        config = RunConfig(**settings)
+        added = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+        vars(config := RunConfig(**settings)).update(added)
     if not isinstance(config, RunConfig):
         raise ValueError(f"Estimator: config must be a RunConfig, got {config!r}.")
     if not (directory := one_model_dir(model_dir, config.model_dir)):
         directory = tempfile.mkdtemp()
         tf.get_logger().warning("No model_dir was given, so the model goes to %s.", directory)
-    return config.replace(model_dir=directory, session_config=session_config(config))
+    proto = default_session_config() if config.session_config is None else config.session_config
+    return config.replace(model_dir=directory, session_config=copy.deepcopy(proto))
+
+
+def training_config(config: RunConfig) -> RunConfig:
+    """The config with the strategy that the runner trains under."""
+    strategy = strategies.stand_in_for(config.train_distribute, config.num_ps_replicas)
+    if strategy is not None and config.device_fn is not None:
+        validation.warn("RunConfig: device_fn is ignored, since train_distribute places the ops.")
+    return (
+        config if strategy is config.train_distribute else config.replace(train_distribute=strategy)
+    )
 
 
 def session_config(config: RunConfig) -> tf.compat.v1.ConfigProto:
-    """The user's session settings, or soft placement, with what a cluster needs."""
-    proto = copy.deepcopy(config.session_config)
-    if proto is None:
-        proto = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-        proto.graph_options.rewrite_options.meta_optimizer_iterations = "ONE"
-        cpus = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0])
-        if cpus:  # A session does not see the logical CPUs of the eager context by itself.
-            proto.device_count["CPU"] = len(cpus)
-    if config.num_ps_replicas and config.task_type != "ps" and not proto.device_filters:
-        # Otherwise a trainer waits for all the others, and fails when one of them does.
-        proto.device_filters.extend(["/job:ps", f"/job:{config.task_type}/task:{config.task_id}"])
+    """The config's session settings, with what this machine and a cluster need."""
+    given = config.session_config
+    proto = default_session_config() if given is None else copy.deepcopy(given)
+    cpus = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0])
+    if cpus and "CPU" not in proto.device_count:  # A session does not see logical CPUs by itself.
+        proto.device_count["CPU"] = len(cpus)
+    if config.num_ps_replicas and not proto.device_filters:
+        proto.device_filters.extend(cluster_of(config).device_filters)
     return proto
 
 
 def start_server(config: RunConfig) -> tf.distribute.Server | None:
     """Starts this task's server, unless it is running, and returns it.
 
-    The result is `None` outside a cluster, and under a multi-worker strategy that was made eagerly,
-    which has started a server of its own.
+    The result is `None` for a task that trains alone, and under a multi-worker strategy that was
+    made eagerly, which has started a server of its own.
     """
-    strategy, proto = config.train_distribute, session_config(config)
-    if config.master and config.master not in _servers and not compat.has_server(strategy):
+    cluster, strategy, proto = cluster_of(config), config.train_distribute, session_config(config)
+    if not (cluster.trains_alone or cluster.address in _servers or compat.has_server(strategy)):
         proto = strategy.update_config_proto(proto) if strategy else proto
         proto.ClearField("device_filters")
-        _servers[config.master] = tf.distribute.Server(
-            config.cluster_spec, config.task_type, config.task_id, config.protocol, proto
+        _servers[cluster.address] = tf.distribute.Server(
+            cluster.training_spec, config.task_type, config.task_id, config.protocol, proto
         )
-    return _servers.get(config.master)
+    return _servers.get(cluster.address)
+
+
+def _target(config: RunConfig, master: str) -> str:
+    """What a session connects to. A task that trains alone needs no server of its own."""
+    cluster = cluster_of(config)
+    return "" if cluster.trains_alone and master == cluster.address else master
 
 
 def scaffold_for(scaffold: Scaffold, config: RunConfig) -> Scaffold:
@@ -110,7 +111,8 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
 
     def create_session(self) -> Session:
         config, scaffold = self._config, self._scaffold.finalize()
-        strategy, proto = config.train_distribute, config.session_config
+        strategy, proto = config.train_distribute, session_config(config)
+        target = _target(config, config.master)
         if config.num_ps_replicas and not config.is_chief:
             # The variables are on the parameter servers, where only the chief initializes them.
             manager = _train.SessionManager(
@@ -120,27 +122,55 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
                 recovery_wait_secs=1,
                 local_init_feed_dict=scaffold.local_init_feed_dict,
             )
-            timeout = config.session_creation_timeout_secs
-            return manager.wait_for_session(config.master, proto, timeout)
-        session = _train.ChiefSessionCreator(
-            scaffold,
-            config.master,
-            strategy.update_config_proto(proto) if strategy else proto,
-            checkpoint_filename_with_path=finding.last_whole(config.model_dir),
+            return manager.wait_for_session(target, proto, config.session_creation_timeout_secs)
+        proto = strategy.update_config_proto(proto) if strategy else proto
+        checkpoint = finding.last_whole(config.model_dir)
+        session = RestoringSessions(
+            scaffold, target, proto, checkpoint, config.model_dir
         ).create_session()
-        # Tell the saver of earlier runs' checkpoints, so that it deletes them in their turn.
+        # A program's own saver hook deletes earlier runs' checkpoints only if it knows of them.
         scaffold.saver.recover_last_checkpoints(finding.recorded(config.model_dir))
         return session
 
 
-def reading_session(
-    config: RunConfig, scaffold: Scaffold, checkpoint: str | None, hooks: Sequence[Hook]
-) -> tf.compat.v1.train.MonitoredSession:
-    """A session that evaluates or predicts from `checkpoint`, or from new weights without one."""
-    creator = _train.ChiefSessionCreator(
-        scaffold,
-        config.evaluation_master,
-        config.session_config,
-        checkpoint_filename_with_path=checkpoint,
-    )
-    return _train.MonitoredSession(creator, hooks)
+@dataclasses.dataclass
+class RestoringSessions(_train.SessionCreator):  # type: ignore[misc, name-defined]
+    """Makes a session from a checkpoint, or from new weights without one.
+
+    Attributes:
+        checkpoint: After a session is made, the one that it came from.
+        fallback_dir: Where to look for an older one if the restore finds its data damaged. The
+            data then need not be read beforehand.
+    """
+
+    scaffold: Scaffold
+    target: str
+    proto: tf.compat.v1.ConfigProto
+    checkpoint: str | None
+    fallback_dir: str | None
+
+    def create_session(self) -> Session:
+        try:
+            return self._restore()
+        except _DAMAGE:
+            if self.fallback_dir is None:
+                raise
+            older = finding.last_whole(self.fallback_dir, Depth.ALL)
+            if older == self.checkpoint:
+                raise
+        self.checkpoint = older
+        return self._restore()
+
+    def _restore(self) -> Session:
+        return _train.ChiefSessionCreator(
+            self.scaffold, self.target, self.proto, checkpoint_filename_with_path=self.checkpoint
+        ).create_session()
+
+
+def reading_sessions(
+    config: RunConfig, scaffold: Scaffold, checkpoint: str | None, may_fall_back: bool = False
+) -> RestoringSessions:
+    """Makes the session that evaluates or predicts."""
+    target, directory = _target(config, config.evaluation_master), config.model_dir
+    fallback_dir = directory if may_fall_back and checkpoint else None
+    return RestoringSessions(scaffold, target, session_config(config), checkpoint, fallback_dir)

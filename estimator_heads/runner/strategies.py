@@ -5,35 +5,70 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, keras_graph
+from estimator_heads import compat, graphs, keras_graph, validation
 from estimator_heads.compat.patching import Function, around
 from estimator_heads.distribute.differentiation import substituting_losses
 from estimator_heads.distribute.replica_losses import ReplicaLosses
 from estimator_heads.hooks import RunContext, RunValues
-from estimator_heads.runner import ghost, inputs
+from estimator_heads.runner import ghost, inputs, numpy_inputs
+from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
 
 _LOCAL = ("MirroredExtended", "OneDeviceExtended")
 _MULTI_WORKER = "CollectiveAllReduceExtended"
+_CENTRAL = "ParameterServerStrategyExtended"
 _own_losses = contextvars.ContextVar[ReplicaLosses | None]("own_losses", default=None)
 
 
 def check(strategy: tf.distribute.Strategy, workers: int, parameter_servers: int) -> None:
     """Raises unless the runner can train with this strategy in this cluster."""
-    # The v1, v2 and experimental spellings of a strategy share the class of their `extended`.
-    kind = type(getattr(strategy, "extended", None)).__name__
-    if kind not in (*_LOCAL, _MULTI_WORKER):
+    kind = _kind_of(strategy)
+    if kind not in (*_LOCAL, _MULTI_WORKER, _CENTRAL):
         raise ValueError(
-            "RunConfig: train_distribute must be a MirroredStrategy, MultiWorkerMirroredStrategy "
-            f"or OneDeviceStrategy, got {strategy!r}. Parameter servers need only TF_CONFIG, and "
-            "TPUStrategy works with eh.training."
+            "RunConfig: train_distribute must be a MirroredStrategy, MultiWorkerMirroredStrategy, "
+            "OneDeviceStrategy, CentralStorageStrategy or v1 ParameterServerStrategy, got "
+            f"{strategy!r}. TPUStrategy works with eh.training."
         )
-    if parameter_servers or (workers > 1 and kind in _LOCAL):
+    if kind != _CENTRAL and (parameter_servers or (workers > 1 and kind in _LOCAL)):
         raise ValueError(
             "RunConfig: train_distribute in a cluster must be a MultiWorkerMirroredStrategy with "
             f"no ps job, got {strategy!r} with {workers} workers and {parameter_servers} ps."
         )
+
+
+def stand_in_for(
+    strategy: tf.distribute.Strategy | None, parameter_servers: int
+) -> tf.distribute.Strategy | None:
+    """The strategy to train under. One that keeps its variables in one place has a stand-in."""
+    if strategy is None or _kind_of(strategy) != _CENTRAL:
+        return strategy
+    if parameter_servers:
+        validation.warn(
+            "train_distribute: the parameter servers of TF_CONFIG are used without the strategy, "
+            "so each worker trains on one device. replicate_model_fn spreads it over several."
+        )
+        return None
+    validation.warn("train_distribute: the variables are mirrored, and not kept on one device.")
+    return tf.distribute.MirroredStrategy(strategy.extended.worker_devices)
+
+
+def of_distribute_config(given: object) -> dict[str, tf.distribute.Strategy]:
+    """The strategies that an `experimental_distribute` holds, by the name of their setting."""
+    if given is None:
+        return {}
+    if not hasattr(given, "train_distribute") or getattr(given, "remote_cluster", None):
+        raise ValueError(
+            "RunConfig: experimental_distribute must have a train_distribute and no "
+            f"remote_cluster, got {given!r}. Describe the cluster in TF_CONFIG."
+        )
+    found = {name: getattr(given, name, None) for name in ("train_distribute", "eval_distribute")}
+    return {name: strategy for name, strategy in found.items() if strategy is not None}
+
+
+def _kind_of(strategy: tf.distribute.Strategy) -> str:
+    """The v1, v2 and experimental spellings of a strategy share the class of their `extended`."""
+    return type(getattr(strategy, "extended", None)).__name__
 
 
 def replicated_spec(
@@ -45,7 +80,7 @@ def replicated_spec(
     """One spec that trains every replica on a batch of its own, and the input's hooks."""
     replicas = strategy.num_replicas_in_sync
     with tf.device("/cpu:0"):
-        dataset = dataset_fn(context)
+        dataset = numpy_inputs.dataset_behind(dataset_fn(context))
         if not isinstance(dataset, tf.data.Dataset):
             raise ValueError(f"With train_distribute, input_fn must give a Dataset, got {dataset}.")
         iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
@@ -132,11 +167,23 @@ class Vote:
 
 
 class StopTogether(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
-    """Stops every synchronous worker when a hook stops one, for which they would wait forever."""
+    """Stops every synchronous worker when a hook stops one, for which they would wait forever.
+
+    For the same reason, they all save when one of them gets SIGTERM.
+    """
+
+    def __init__(self, termination: Termination | None = None) -> None:
+        self._termination = termination
 
     def begin(self) -> None:
         self._anyone = Vote()
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        if self._anyone(run_context.session, run_context.stop_requested):
+        session, termination = run_context.session, self._termination
+        is_terminated = termination is not None and termination.is_requested
+        if not self._anyone(session, run_context.stop_requested or is_terminated):
+            return
+        if self._anyone(session, is_terminated) and termination is not None:
+            termination.save_and_obey(session)
+        if self._anyone(session, run_context.stop_requested):
             run_context.request_stop()

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.export.outputs import ExportOutput, PredictOutput
-from estimator_heads.export.signatures import with_default
+from estimator_heads.export.signatures import DEFAULT_KEY, with_default
 from estimator_heads.specs.metric_ops import as_pairs
 from estimator_heads.specs.modes import ModeKeys, check_mode
 from estimator_heads.type_aliases import Fetch, Hook
@@ -72,8 +72,10 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
             isinstance(train_op, tf.Operation) or tf.is_tensor(train_op)
         ):
             raise TypeError(f"EstimatorSpec: train_op must be an op or tensor, got {train_op!r}.")
-        if export_outputs is None and mode == ModeKeys.PREDICT:
-            export_outputs = {"serving_default": PredictOutput(predictions)}
+        if mode == ModeKeys.PREDICT:  # No other mode is exported.
+            if export_outputs is None:
+                export_outputs = {DEFAULT_KEY: PredictOutput(predictions)}
+            export_outputs = with_default(export_outputs)
         if scaffold is not None and not isinstance(scaffold, tf.compat.v1.train.Scaffold):
             raise TypeError(f"EstimatorSpec: scaffold must be a Scaffold, got {scaffold!r}.")
         fields = _Fields(
@@ -82,7 +84,7 @@ class EstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
             _read_loss(loss),
             train_op,
             as_pairs(eval_metric_ops),
-            None if export_outputs is None else with_default(export_outputs),
+            export_outputs,
             read_hooks(training_chief_hooks),
             read_hooks(training_hooks),
             scaffold or tf.compat.v1.train.Scaffold(),

@@ -1,28 +1,22 @@
 """Runs a model on one device and on towers, from the same weights, and compares the results."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.export.outputs import flat_key
 from estimator_heads.model_fn import ModelFn, call_with_accepted
 from estimator_heads.replicated.replicate import replicate_model_fn
-from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.inputs import InputFn, check_input_fn
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.tower_check.batches import FirstBatch
-from estimator_heads.tower_check.noise import Noise
 from estimator_heads.tower_check.report import Difference, Report
-
-Values = dict[str, npt.NDArray[Any]]
+from estimator_heads.tower_check.runs import Runs, Values
 
 _TOLERANCE = 1e-4
 _IN_THE_MODEL = "The model's rows see each other. Pass those tensors through eh.whole_batch."
@@ -85,59 +79,14 @@ def check_towers(
     tf.get_logger().setLevel(max(level, logging.WARNING))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            runs = _Runs(batch, params, towers, folder)
+            runs = Runs(batch, params, towers, folder)
             return Report(tuple(_differences(runs, model_fn, replicated)))
     finally:
         tf.get_logger().setLevel(level)
 
 
-class _Runs:
-    """Runs models on one batch. All start from the weights that the first one started from."""
-
-    def __init__(self, batch: FirstBatch, params: object, towers: int, folder: str) -> None:
-        self.batch, self.noise, self._params, self._folder = batch, Noise(), params, folder
-        session = tf.compat.v1.ConfigProto(
-            device_count={"CPU": towers, "GPU": 0}, allow_soft_placement=True
-        )
-        self._config = RunConfig(
-            session_config=session, save_summary_steps=0, checkpoint_save_graph_def=False
-        )
-        self._start: str | None = None
-
-    def step(self, model_fn: ModelFn, input_fn: InputFn | None = None) -> Values:
-        """How one step changes each variable."""
-        estimator = self._estimator(model_fn)
-        if self._start is not None:
-            tf.compat.v1.train.update_checkpoint_state(estimator.model_dir, self._start)
-        estimator.train(input_fn or self.batch.__call__, steps=1)
-        self._start = self._start or os.path.join(estimator.model_dir, "model.ckpt-0")
-        before = tf.train.load_checkpoint(self._start)
-        after = tf.train.load_checkpoint(estimator.latest_checkpoint())
-        names = filter(before.has_tensor, after.get_variable_to_shape_map())
-        numeric = [name for name in names if np.asarray(after.get_tensor(name)).dtype.kind in "fi"]
-        return {x: np.float64(after.get_tensor(x)) - before.get_tensor(x) for x in numeric}
-
-    def weights(self) -> Values:
-        start = tf.train.load_checkpoint(self._start)
-        return {name: start.get_tensor(name) for name in start.get_variable_to_shape_map()}
-
-    def evaluation(self, model_fn: ModelFn) -> Values:
-        return self._estimator(model_fn).evaluate(self.batch.__call__, checkpoint_path=self._start)
-
-    def prediction(self, model_fn: ModelFn) -> Values:
-        (batch,) = self._estimator(model_fn).predict(
-            self.batch.__call__, checkpoint_path=self._start, yield_single_examples=False
-        )
-        named = batch if isinstance(batch, Mapping) else {"predictions": batch}
-        return {flat_key(k) if isinstance(k, tuple) else str(k): v for k, v in named.items()}
-
-    def _estimator(self, model_fn: ModelFn) -> Estimator:
-        directory = tempfile.mkdtemp(dir=self._folder)
-        return Estimator(self.noise.without(model_fn), directory, self._config, self._params)
-
-
 def _differences(
-    runs: _Runs, model_fn: ModelFn, replicated: Callable[..., ModelFn]
+    runs: Runs, model_fn: ModelFn, replicated: Callable[..., ModelFn]
 ) -> Iterator[Difference]:
     step = runs.step(model_fn)
     found: dict[str, list[str]] = {}
@@ -171,7 +120,7 @@ def _differences(
 
 
 def _step_differences(
-    runs: _Runs, step: Values, model_fn: ModelFn, replicated: Callable[..., ModelFn], cause: str
+    runs: Runs, step: Values, model_fn: ModelFn, replicated: Callable[..., ModelFn], cause: str
 ) -> Iterator[Difference]:
     on_towers = runs.step(replicated())
     # A change is known no better than float32 knows the weight that it is added to.
@@ -187,9 +136,16 @@ def _step_differences(
     largest = max(np.abs(step[name]).max(initial=0) for name in step if name != "global_step")
     for name in slack:
         slack[name] += min(10 * np.abs(backwards[name] - step[name]).max(initial=0), largest / 50)
-    if not (names := _differing(on_towers, step, slack)):
+    flat = runs.flat_directions(model_fn)
+
+    def differing(actual: Values) -> list[str]:
+        names = flat.keys() & actual.keys()
+        excused = {name: np.where(flat[name], step[name], actual[name]) for name in names}
+        return _differing(actual | excused, step, slack)
+
+    if not (names := differing(on_towers)):
         return
-    if remaining := _differing(runs.step(replicated(True)), step, slack):
+    if remaining := differing(runs.step(replicated(True))):
         yield _finding(runs, ModeKeys.TRAIN, remaining, cause)
     else:
         yield Difference(ModeKeys.TRAIN, _listed(names), _BATCH_NORM, expected=True)
@@ -215,7 +171,7 @@ def _differing(
     return found
 
 
-def _finding(runs: _Runs, mode: str, names: list[str], cause: str) -> Difference:
+def _finding(runs: Runs, mode: str, names: list[str], cause: str) -> Difference:
     if mode in runs.noise.remaining:
         return Difference(mode, _listed(names), f"{_NOISE} That could hide a fault here.", True)
     return Difference(mode, _listed(names), cause)

@@ -5,14 +5,17 @@ import os
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.checkpoints import finding, finite, matching
+from estimator_heads.checkpoints.rotation import Rotation
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import keras_compat
 from estimator_heads.training import gradients, workers
 from estimator_heads.training.model import HeadModel
-from estimator_heads.type_aliases import Path
+from estimator_heads.type_aliases import Path, Variable
 
 
 class Checkpoints:
-    """Restores the latest checkpoint in a directory, and lets `train_epoch` add to them.
+    """Restores the newest whole checkpoint in a directory, and lets `train_epoch` add to them.
 
     A checkpoint holds the variables, the optimizer with its step, and the position in the data.
 
@@ -63,11 +66,15 @@ class Checkpoints:
         # Create the save counter now. A restore would create it inside the strategy's scope, where
         # that is a collective op which not every worker reaches.
         _ = self._checkpoint.save_counter
-        self._manager = tf.train.CheckpointManager(self._checkpoint, os.fsdecode(directory), keep)
-        if latest := self._manager.latest_checkpoint:
+        self._series = Series(os.fsdecode(directory), "ckpt")
+        self._series.check_is_readable("Checkpoints", "directory")
+        if latest := finding.last_whole(self._series):
             self._restore(latest)
+        self._non_finite_at_the_start = self._count_non_finite()
         self.epoch, self.batch = map(int, self._position.numpy())
         self._check_workers_agree()
+        is_chief = workers.is_chief(self._strategy)
+        self._rotation = Rotation(self._series, latest, keep) if is_chief else None
 
     def belongs_to(self, model: HeadModel) -> bool:
         """Whether these are checkpoints of this model, with the optimizer that it has now."""
@@ -77,32 +84,51 @@ class Checkpoints:
         """Writes a checkpoint now. Every worker must call it.
 
         Raises:
-            FloatingPointError: A weight is NaN. Nothing is written.
+            FloatingPointError: A weight or the optimizer's state has become NaN or infinite.
+                Nothing is written.
         """
-        for variable in self.model.weights:
-            value = tf.convert_to_tensor(keras_compat.tf_variable(variable))
-            if value.dtype.is_floating and tf.reduce_any(tf.math.is_nan(value)):
-                raise FloatingPointError(
-                    f"Checkpoints: {getattr(variable, 'path', variable.name)} holds NaN, so "
-                    "nothing was saved. The earlier checkpoints are intact."
-                )
+        if diverged := finite.diverged(self._count_non_finite(), self._non_finite_at_the_start):
+            raise FloatingPointError(
+                f"Checkpoints: {', '.join(diverged[:5])} became NaN or infinite, so nothing was "
+                "saved. The earlier checkpoints are intact."
+            )
         self._position.assign([self.epoch, self.batch])
-        if workers.is_chief(self._strategy):
-            self._manager.save()
-        else:
+        number = int(self._checkpoint.save_counter.assign_add(1))
+        if self._rotation is None:
             with workers.scratch_path() as path:
-                self._checkpoint.save(path)
+                self._checkpoint.write(path)
+        else:
+            self._checkpoint.write(self._series.path(number))
+            self._rotation.add(self._series.path(number))
+
+    def _count_non_finite(self) -> dict[str, int]:
+        state = self._optimizer.variables
+        variables = [*self.model.weights, *(state() if callable(state) else state)]
+        named = {
+            _describe(i, each): keras_compat.tf_variable(each) for i, each in enumerate(variables)
+        }
+        return {name: int(count) for name, count in finite.count_non_finite(named).items()}
 
     def _restore(self, path: str) -> None:
+        remedy = "Checkpoints: directory must hold checkpoints of this model and optimizer."
+        self._check_weights_fit(path, remedy)
         try:
             with self._strategy.scope():
                 self._checkpoint.restore(path).assert_existing_objects_matched()
         except (AssertionError, ValueError) as error:
-            raise ValueError(
-                f"Checkpoints: directory must hold checkpoints of this model and optimizer, "
-                f"got {path!r}: {error!s:.300}"
-            ) from error
+            raise ValueError(f"{remedy} {path} gives: {error!s:.300}") from None
         keras_compat.refresh_normalization(self.model.body)
+
+    def _check_weights_fit(self, path: str, remedy: str) -> None:
+        """Lists all the weights that differ, before a restore has changed any."""
+        keys = matching.keys_of_list(path, "variables")
+        entries, wanted, stored = matching.entries_of(path), {}, {}
+        for index, each in enumerate(self.model.body.variables):
+            name, variable = _describe(index, each), keras_compat.tf_variable(each)
+            wanted[name] = matching.Entry(variable.shape, variable.dtype)
+            if index in keys:
+                stored[name] = entries[keys[index]]
+        matching.check_fit(path, wanted, stored, remedy)
 
     def _check_workers_agree(self) -> None:
         """Raises if workers restored different checkpoints, and so would train different models."""
@@ -115,6 +141,11 @@ class Checkpoints:
         positions = sorted({(epoch, batch) for epoch, batch in gathered})
         if len(positions) > 1:
             raise ValueError(
-                f"Checkpoints: every worker must see the same {self._manager.directory!r}, "
+                f"Checkpoints: every worker must see the same {self._series.directory!r}, "
                 f"got checkpoints at (epoch, batch) {positions}."
             )
+
+
+def _describe(index: int, variable: Variable) -> str:
+    """A name for messages. Eager variables may share a name, so it includes the place."""
+    return f"{keras_compat.variable_name(variable)} (variable {index})"

@@ -11,6 +11,9 @@ from estimator_heads.heads.core.aliases import Words
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.type_aliases import TensorLike
 
+# TFLite's builtins and ONNX have no `as_string`, so ids are looked up while that table is small.
+_MOST_IDS_TO_SPELL_OUT = 100_000
+
 
 class Vocabulary:
     """The names of `size` classes; without `words`, their ids as text."""
@@ -61,7 +64,8 @@ class Vocabulary:
 
     def names(self, ids: tf.Tensor) -> tf.Tensor:
         """Strings shaped like `ids`."""
-        return tf.as_string(ids) if self.words is None else tf.gather(self._encoded, ids)
+        is_huge = self.words is None and self.size > _MOST_IDS_TO_SPELL_OUT
+        return tf.as_string(ids) if is_huge else tf.gather(self._encoded, ids)
 
     def all_names(self, like: tf.Tensor) -> tf.Tensor:
         """`[batch, size]` strings, for the batch of `like`."""

@@ -10,7 +10,7 @@ import re
 import pytest
 import tensorflow as tf
 
-from estimator_heads.compat import patching
+from estimator_heads.compat import patching, versions
 from tests import graphs
 from tests.graphs import v1
 from tests.stacks import HAS_ESTIMATOR, KERAS_3, ROOT
@@ -85,8 +85,10 @@ EVERYWHERE = [
     (branch_attributes, "_read_only_resource_inputs"),
     (lambda: tf.Tensor, "_USE_EQUALITY"),
     (lambda: tf.Variable(1.0), "_constraint"),
-    (lambda: v1.train.Saver([tf.Variable(1.0)]), "_var_list"),
-    (lambda: v1.train.CheckpointSaverHook("unused", 1), "_listeners"),
+    (lambda: v1.train.Saver([tf.Variable(1.0)]), "_var_list _reshape"),
+    (lambda: tf.Variable(1.0), "_save_slice_info"),
+    (tf_module("training.saving.saveable_object_util"), "op_list_to_dict"),
+    (lambda: v1.train.CheckpointSaverHook("unused", 1), "_listeners _save"),
     (cross_shard, "_opt _group_assignment"),
     (tf.distribute.get_strategy, "_scale_loss_for_estimator_enabled"),
     (source_of(tf_module("distribute.collective_all_reduce_strategy")), "_std_server_started"),
@@ -100,8 +102,15 @@ EVERYWHERE = [
 ]
 IN_KERAS_3 = [
     (lambda: layer().kernel, "_value"),
-    (layer, "_trainable_variables"),
-    (averaging, "_trainable_variables _all_reduce_sum_gradients _is_excluded_from_weight_decay"),
+    (layer, "_trainable_variables _non_trainable_variables"),
+    (built(lambda: optimizers.Adam(amsgrad=True)), "_momentums _velocities _velocity_hats"),
+    (built(lambda: optimizers.Adadelta()), "_accumulated_grads _accumulated_delta_vars"),
+    (built(lambda: optimizers.Adafactor()), "_r _c _v"),
+    (built(lambda: optimizers.Adamax()), "_m _u"),
+    (built(lambda: optimizers.Ftrl()), "_accumulators _linears"),
+    (built(lambda: optimizers.Nadam()), "_u_product"),
+    (built(lambda: optimizers.RMSprop(centered=True)), "_average_gradients"),
+    (averaging, "_trainable_variables _all_reduce_sum_gradients"),
     (compiled_model, "_maybe_symbolic_build _get_metrics_result_or_logs"),
     (lambda: tf.keras.metrics.Accuracy(), "_direction"),
     (lambda: keras_module("backend")().name_scope("a"), "_tf_name_scope name"),
@@ -126,7 +135,10 @@ IN_KERAS_2 = [
 IN_THE_REAL_ESTIMATOR = [
     (lambda: tf.estimator.Estimator(lambda features: None), "_model_fn _call_model_fn")
 ]
+# Older versions of Keras 3 answer through `_use_weight_decay`.
+IN_NEW_KERAS_3 = [(averaging, "_is_excluded_from_weight_decay")]
 HERE = EVERYWHERE + (IN_KERAS_3 if KERAS_3 else IN_KERAS_2) + IN_THE_REAL_ESTIMATOR * HAS_ESTIMATOR
+HERE += IN_NEW_KERAS_3 * (KERAS_3 and versions.release_of(tf.keras.__version__) >= (3, 16))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +154,7 @@ def test_the_name_is_still_there(get, name, tmp_path, monkeypatch):
 
 
 def test_every_private_name_in_the_source_is_listed_here():
-    everything = EVERYWHERE + IN_KERAS_3 + IN_KERAS_2 + IN_THE_REAL_ESTIMATOR
+    everything = EVERYWHERE + IN_KERAS_3 + IN_NEW_KERAS_3 + IN_KERAS_2 + IN_THE_REAL_ESTIMATOR
     listed = {name for _, names in everything for name in names.split()}
     package = ROOT / "estimator_heads"
     files = [*package.glob("compat/*.py"), *package.glob("keras_graph/*.py")]
@@ -150,7 +162,7 @@ def test_every_private_name_in_the_source_is_listed_here():
     used = set(re.findall(r"(?<!self)(?<!run)[.\"](_[a-zA-Z]\w+)", source))
     ours = set(re.findall(r"(?:def |class |^)(_\w+)", source, re.MULTILINE)) - listed
     assert len(used) > 30
-    assert used - listed - ours - {"_class", "_replace"} == set()
+    assert used - listed - ours - {"_class", "_power", "_replace"} == set()
 
 
 def test_the_architecture_page_lists_all_that_importing_changes():

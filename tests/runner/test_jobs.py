@@ -1,6 +1,7 @@
 """`train_and_evaluate` in one process, with exporters and early stopping."""
 
 import functools
+import json
 import os
 
 import numpy as np
@@ -80,10 +81,43 @@ def test_the_best_export_survives_a_restart(estimator, tmp_path, name):
     assert exported_weights(tmp_path / "export/best") == pytest.approx(expected)
 
 
-def test_early_stopping_ends_a_job(estimator):
+def test_a_compare_fn_reads_an_array_metric_after_a_restart(tmp_path):
+    def metrics(spec):
+        return {"rows": v1.metrics.mean_tensor(spec.predictions)} if spec.mode == "eval" else {}
+
+    def is_closer(best, current):  # Other names than `tf.estimator`'s are filled in order.
+        return abs(current["rows"][0, 0] - line_weight(2)) < abs(
+            best["rows"][0, 0] - line_weight(2)
+        )
+
+    estimator = eh.Estimator(programs.line_with(eval_metric_ops=metrics), tmp_path)
+    for max_steps in (1, 2, 3):
+        exporter = eh.BestExporter("best", line_receiver, compare_fn=is_closer)
+        eval_spec = eh.EvalSpec(line_input(), 1, exporters=exporter)
+        eh.train_and_evaluate(estimator, eh.TrainSpec(line_input(), max_steps), eval_spec)
+    expected = [line_weight(1), line_weight(2)]
+    assert exported_weights(tmp_path / "export/best") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("job", ["worker", "chief"])
+def test_a_lone_task_says_that_it_will_not_evaluate(tmp_path, monkeypatch, job):
+    tf_config = {"cluster": {job: ["127.0.0.1:1"]}, "task": {"type": job, "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(tf_config))
+    estimator = eh.Estimator(line_model, tmp_path)
+    with pytest.warns(RuntimeWarning, match="neither evaluate nor export"):
+        eh.train_and_evaluate(estimator, eh.TrainSpec(line_input(), 2), eh.EvalSpec(line_input()))
+    assert estimator.get_variable_value("global_step") == 2
+
+
+@pytest.mark.parametrize("name", [None, "held_out"])
+def test_early_stopping_ends_a_job(estimator, name):
+    record(estimator.eval_dir("another"), {1: 0})
     hook = stopping.stop_if_lower_hook(estimator, "loss", line_loss(3), **EACH_STEP)
-    specs = eh.TrainSpec(line_input(), 99, [hook]), eh.EvalSpec(line_input(), 1, throttle_secs=0)
-    assert eh.train_and_evaluate(estimator, *specs)[0]["global_step"] == 5
+    specs = (
+        eh.TrainSpec(line_input(), 99, [hook]),
+        eh.EvalSpec(line_input(), 1, name, throttle_secs=0),
+    )
+    assert eh.train_and_evaluate(estimator, *specs)[0]["global_step"] == 4
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """`RunConfig`, and how it reads `TF_CONFIG`."""
 
+import dataclasses
 import json
 
 import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from tests.runner import programs
 
 CLUSTER = {
     "chief": ["127.0.0.1:1"],
@@ -43,16 +45,31 @@ def test_a_worker_finds_its_place(monkeypatch):
     assert config.master == "grpc://127.0.0.1:3"
 
 
-@pytest.mark.estimator
-@pytest.mark.parametrize("task", [None, ("chief", 0), ("worker", 1), ("ps", 0), ("evaluator", 0)])
-def test_properties_equal_tf_estimators(monkeypatch, task):
-    if task:
-        join(monkeypatch, *task)
-    ours, theirs = (
-        {name: getattr(config, name) for name in PROPERTIES.split()}
-        for config in (eh.RunConfig(), tf.estimator.RunConfig())
-    )
-    assert ours == theirs
+class WithOwnDirectory(eh.RunConfig):
+    def __init__(self, root):
+        self.root = root
+        super().__init__(tf_random_seed=3)
+        self._save_summary_steps = 7
+
+    @property
+    def model_dir(self):
+        return f"{self.root}/run"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WithAField(eh.RunConfig):
+    root: str = ""
+
+
+def test_a_program_may_add_to_a_config_but_not_change_its_settings(tmp_path):
+    (plain := eh.RunConfig(tmp_path / "run")).root = tmp_path
+    for config in (plain, WithOwnDirectory(tmp_path), WithAField(tmp_path / "run", root=tmp_path)):
+        estimator = eh.Estimator(programs.line_model, config=config).train(programs.line_input(1))
+        assert (estimator.config.root, estimator.model_dir) == (tmp_path, f"{tmp_path}/run")
+        with pytest.raises(AttributeError, match="tf_random_seed"):
+            config.tf_random_seed = 1
+    assert WithOwnDirectory(tmp_path).replace(protocol="grpc").save_summary_steps == 7
+    assert dataclasses.replace(plain, tf_random_seed=2).model_dir == f"{tmp_path}/run"
 
 
 @pytest.mark.parametrize(
@@ -63,8 +80,8 @@ def test_properties_equal_tf_estimators(monkeypatch, task):
         ({"session_config": {}}, "session_config"),
         ({"tf_random_seed": "1"}, "tf_random_seed"),
         ({"model_dir": ""}, "model_dir"),
-        ({"eval_distribute": "mirrored"}, "eval_distribute is not supported"),
-        ({"experimental_distribute": "mirrored"}, "experimental_distribute is not supported"),
+        ({"eval_distribute": "mirrored"}, "eval_distribute must be a strategy"),
+        ({"experimental_distribute": "mirrored"}, "experimental_distribute must have"),
         ({"train_distribute": "mirrored"}, "must be a MirroredStrategy"),
     ],
 )
@@ -80,7 +97,7 @@ def test_bad_settings_are_explained(settings, message):
         (("worker", 2), "a task that is in its cluster"),
         (("boss", 0), "a task that is in its cluster"),
         (("worker", 0, {"worker": CLUSTER["worker"]}), "exactly one chief"),
-        (("worker", 0, CLUSTER | {"boss": ["127.0.0.1:5"]}), "only chief"),
+        (("worker", "first"), "must be a JSON object"),
     ],
 )
 def test_bad_clusters_are_explained(monkeypatch, task, message):

@@ -1,5 +1,7 @@
 """`RunConfig(train_distribute=...)` on one machine."""
 
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -104,3 +106,23 @@ def test_batch_norm_and_dropout_are_updated(tmp_path):
 def test_the_input_must_be_a_dataset(tmp_path):
     with pytest.raises(ValueError, match="must give a Dataset"):
         mirrored(programs.line_model, tmp_path).train(lambda: ({"x": tf.ones([1, 1])}, None))
+
+
+def test_settings_that_change_no_number_get_a_warning(tmp_path):
+    central = tf.distribute.experimental.CentralStorageStrategy(["/cpu:0", "/cpu:1"])
+    strategies = types.SimpleNamespace(train_distribute=central, eval_distribute=central)
+    config = eh.RunConfig(tmp_path, device_fn=lambda op: "", experimental_distribute=strategies)
+    with pytest.warns(RuntimeWarning) as seen:
+        estimator = eh.Estimator(programs.line_model, config=config).train(input_fn)
+        results = estimator.evaluate(input_fn, steps=1)
+    for setting in ("train_distribute", "device_fn", "eval_distribute"):
+        assert any(setting in str(each.message) for each in seen)
+    assert results["mean"] == pytest.approx(programs.descend(STEPS) * np.mean(STEPS[0]))
+
+
+def test_numpy_input_fn_passes_for_a_dataset(tmp_path):
+    x = np.float32(BATCHES).reshape(-1, 1)
+    in_memory = eh.runner.inputs.numpy_input_fn({"x": x}, 2 * x, 2, shuffle=False)
+    estimator = mirrored(programs.line_model, tmp_path).train(in_memory)
+    estimator.train(lambda: in_memory().take(2))
+    assert estimator.get_variable_value("w") == pytest.approx(programs.descend([*STEPS, STEPS[0]]))

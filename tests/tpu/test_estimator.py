@@ -62,7 +62,29 @@ def test_the_config_keeps_its_settings_through_replace():
 def test_a_tpu_is_refused_with_the_routes_that_reach_one():
     with pytest.raises(ValueError, match=r"use_tpu.*2\.15.*eh\.training.*TPUStrategy"):
         eh.TPUEstimator(programs.line_model)
-    with pytest.raises(ValueError, match="export_to_tpu is not supported"):
-        eh.TPUEstimator(programs.line_model, use_tpu=False, export_to_tpu=True)
-    with pytest.raises(ValueError, match="master is not supported"):
-        eh.tpu.RunConfig(master="grpc://127.0.0.1:1")
+    with pytest.raises(ValueError, match="cluster is not supported"):
+        eh.tpu.RunConfig(cluster="a resolver")
+
+
+def test_an_export_serves_any_batch_size(tmp_path):
+    def model_fn(features, labels, mode, params):
+        x = tf.reshape(features["x"], [params.get("batch_size", -1), 1])
+        return programs.line_model({"x": x}, labels, mode)
+
+    def input_fn(params):
+        assert params["use_tpu"] is False  # The first release gave an input_fn this too.
+        return programs.line_input(1)()
+
+    sizes = {"train_batch_size": 2, "predict_batch_size": 8}
+    with pytest.warns(RuntimeWarning, match="export_to_tpu is ignored"):
+        estimator = eh.TPUEstimator(model_fn, tmp_path, use_tpu=False, export_to_tpu=True, **sizes)
+    path = estimator.train(input_fn).export_saved_model(tmp_path, programs.line_receiver)
+    assert programs.serve(path, x=[[1.0]] * 3)["y"] == pytest.approx(programs.line_weight(1))
+
+    def needs_the_size(features, mode, params):
+        return programs.line_model({"x": features["x"] * params["batch_size"]}, None, mode)
+
+    estimator = eh.TPUEstimator(needs_the_size, tmp_path, use_tpu=False, **sizes)
+    with pytest.warns(RuntimeWarning, match="serve only requests of that size"):
+        path = estimator.export_saved_model(tmp_path, programs.line_receiver)
+    assert programs.serve(path, x=[[1.0]])["x"] == 8

@@ -1,0 +1,100 @@
+"""The names under which `tf.estimator` and Keras 2 saved what a graph now calls otherwise.
+
+Each function gives regular expressions by a variable's checkpoint name, the likeliest first. They
+are tried only for a variable that a checkpoint lacks, on names that no other variable claims.
+
+| Here                                  | There                                             |
+|---------------------------------------|---------------------------------------------------|
+| `beta1_power`                         | `training/beta1_power`, under a head's scope      |
+| `training/adam/dense_kernel_momentum` | `Adam/m/dense/kernel`, or `Adam/dense/kernel/m`   |
+| `sequential/dense/kernel`             | `dense/kernel`, if the model has an `Input`       |
+"""
+
+import collections
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat import keras_compat, keras_optimizers
+from estimator_heads.keras_graph.record import Activity, Record
+from estimator_heads.type_aliases import Optimizer, Variable
+
+Patterns = dict[str, list[str]]
+
+_ANY_SCOPE = "(.*/)?"
+_ANY_NUMBER = r"(_\d+)?"
+
+
+def of_weights(record: Record) -> Patterns:
+    """Keras 3 opens other scopes around a layer than Keras 2 did, but names the layer alike."""
+    patterns: Patterns = {}
+    for layer in filter(keras_compat.is_keras_3, record.layers.values()):
+        owners = {id(weight): layer.name for weight in keras_compat.own_variables(layer)}
+        for weight in layer.weights:
+            if id(weight) in owners or keras_compat.is_keras(layer, "TimeDistributed"):
+                names = re.escape(layer.name), re.escape(weight.name)
+                pattern = _ANY_SCOPE + "{}/(depthwise_)?{}".format(*names)
+                patterns.setdefault(_name(weight), []).append(pattern)
+    return patterns
+
+
+def of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> Patterns:
+    """Heads made an optimizer's variables in other scopes, and Keras 3 has new names for slots."""
+    patterns = collections.defaultdict(list)
+    for optimizer in _keras_3_optimizers(record):
+        inner = keras_optimizers.inner(optimizer)
+        # Keras 2 named an optimizer for its class, unless it was given a name.
+        names = "|".join(map(re.escape, {type(inner).__name__, inner.name}))
+        scope = f"{_ANY_SCOPE}({names}){_ANY_NUMBER}"
+        for slot, weight, role in keras_optimizers.slots(inner):
+            stored = re.escape(renamed_weights.get(_name(weight), _name(weight)))
+            patterns[_name(slot)].append(f"{scope}/(({role})/{stored}|{stored}/({role}))")
+        for variable, role in keras_optimizers.scalar_state(optimizer):
+            patterns[_name(variable)].append(f"{_ANY_SCOPE}({role}){_ANY_NUMBER}")
+    ops = record.graph.get_operations()
+    for span in record.spans[record.graph]:
+        made = ops[span.start : span.stop] if span.activity is Activity.OPTIMIZER_STEP else []
+        for op in (op for op in made if op.type in graphs.VARIABLES):
+            patterns[op.name].append(_in_any_scope(op.name))
+    return dict(patterns)
+
+
+def of_v1_slots(names: Iterable[str], renamed_weights: Mapping[str, str]) -> Patterns:
+    """A v1 optimizer's slot, or a moving average, is named `<weight>/<slot>`."""
+    parts = {name: name.rpartition("/") for name in names}
+    return {
+        name: [re.escape(f"{renamed_weights[weight]}/{slot}")]
+        for name, (weight, _, slot) in parts.items()
+        if weight in renamed_weights
+    }
+
+
+def is_a_keras_2_slot(name: str, stored: Container[str]) -> bool:
+    """Such a name ends in that of its weight, and so matches that weight's patterns."""
+    return any(name[slash.end() :] in stored for slash in re.finditer("/", name))
+
+
+def step_counters(record: Record) -> list[str]:
+    """Keras 3's counters. An older optimizer may have counted with the global step."""
+    optimizers = list(_keras_3_optimizers(record))
+    optimizers += map(keras_optimizers.inner, list(optimizers))
+    return [_name(keras_optimizers.own_counter(each)) for each in optimizers]
+
+
+def _in_any_scope(name: str) -> str:
+    parts = [part for part in name.split("/") if not re.fullmatch(f"training{_ANY_NUMBER}", part)]
+    pattern = _ANY_SCOPE + f"/{_ANY_SCOPE}".join(map(re.escape, parts))
+    # A second v1 Adam's `beta1_power` is numbered, unless its scope is.
+    return re.sub(rf"_power{_ANY_NUMBER}$", lambda _: f"_power{_ANY_NUMBER}", pattern)
+
+
+def _keras_3_optimizers(record: Record) -> Iterator[Optimizer]:
+    for _, adapter in record.adapters.values():
+        if keras_compat.is_keras_3(adapter.optimizer) and adapter.optimizer.built:
+            yield adapter.optimizer
+
+
+def _name(variable: Variable | tf.Variable) -> str:
+    return graphs.checkpoint_name(keras_compat.tf_variable(variable))
