@@ -6,6 +6,8 @@ CURRENT := $(VENVS)/current
 ESTIMATOR := $(VENVS)/estimator
 # TensorFlow 2.15 has no wheels for Python 3.12 and later.
 HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < (3, 12) else "")')
+OLDEST := $(VENVS)/oldest
+BESIDE_CPU := $(VENVS)/beside-cpu
 BOTH := $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going -j2 --output-sync
 MARKS ?= not slow
@@ -15,7 +17,7 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras lint bench clean
+.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-versions test-oldest test-beside-cpu lint bench clean
 
 demo: $(CURRENT)/.ready
 	@$(CURRENT)/bin/python examples/demo.py
@@ -32,6 +34,9 @@ test: $(BOTH)
 test-slow: $(BOTH)
 	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras
 
+test-versions:
+	@$(SIDE_BY_SIDE) test-oldest test-beside-cpu
+
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
 
@@ -46,6 +51,15 @@ test-estimator:
 	@echo "Skipping TensorFlow 2.15: it needs Python 3.11 or older. Try make test PYTHON=python3.11."
 endif
 
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py
+
+# Run outside the checkout, so that the example uses what was installed.
+test-beside-cpu: $(BESIDE_CPU)/.ready
+	$(BESIDE_CPU)/bin/pip install -q --no-deps --force-reinstall .
+	cd "$$(mktemp -d)" && sed -n '/^```python$$/,/^```$$/{/^```/!p;}' "$(CURDIR)/README.md" > example.py \
+		&& "$(abspath $(BESIDE_CPU))/bin/python" example.py | grep -x 1.0
+
 lint: $(CURRENT)/.ready
 	$(CURRENT)/bin/ruff check .
 	$(CURRENT)/bin/ruff format --check .
@@ -57,7 +71,7 @@ bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
 	@$(CURRENT)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(CURRENT) $(ESTIMATOR) .build *.egg-info
+	rm -rf $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) .build *.egg-info
 
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
@@ -70,4 +84,19 @@ $(ESTIMATOR)/.ready: setup.py
 	@echo "Installing TensorFlow 2.15 into $(ESTIMATOR)"
 	@$(PYTHON) -m venv $(ESTIMATOR)
 	@$(ESTIMATOR)/bin/pip install -q -e ".[test,bench,estimator]"
+	@touch $@
+
+$(OLDEST)/.ready: setup.py
+	@echo "Installing the oldest supported Keras 3 into $(OLDEST)"
+	@$(PYTHON) -m venv $(OLDEST)
+	@$(OLDEST)/bin/pip install -q --no-compile "tensorflow==2.16.*" "keras==3.6.*" pytest pandas scikit-learn
+	@touch $@
+
+# tensorflow-cpu has wheels for x86-64 only.
+$(BESIDE_CPU)/.ready: setup.py
+	@echo "Installing TensorFlow 2.20 into $(BESIDE_CPU)"
+	@$(PYTHON) -m venv $(BESIDE_CPU)
+	@$(BESIDE_CPU)/bin/pip install -q --no-compile \
+		"tensorflow-cpu==2.20.*; platform_machine == 'x86_64'" \
+		"tensorflow==2.20.*; platform_machine != 'x86_64'"
 	@touch $@

@@ -10,6 +10,8 @@ PACKAGES = {
     *find_packages(include=["estimator_heads*"]),
     *(f"estimator_heads.{name}" for name in find_packages(include=[f"{f}*" for f in FOLDERS])),
 }
+# Keras 2 comes with TensorFlow 2.15. `compat/versions.py` refuses Keras 3.0 to 3.5.
+KERAS = ",".join(["keras>=2.15", *(f"!=3.{minor}.*" for minor in range(6))])
 
 setup(
     name="estimator-heads",
@@ -22,7 +24,7 @@ setup(
     packages=sorted(PACKAGES),
     package_dir={f"estimator_heads.{folder}": folder for folder in FOLDERS},
     package_data={"estimator_heads": ["py.typed"]},
-    install_requires=["tensorflow>=2.15", "absl-py", "six", "wrapt"],
+    install_requires=["tensorflow>=2.15", KERAS, "absl-py", "six", "wrapt"],
     extras_require={
         "estimator": ["tensorflow==2.15.*", "tensorflow-estimator==2.15.*"],
         "tf-keras": ["tf-keras"],

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
+from estimator_heads.compat import eager_mode
 from estimator_heads.compat.keras_compat import is_keras_3, tf_variable
 from estimator_heads.compat.patching import replaced
 from estimator_heads.type_aliases import Optimizer, Variable
@@ -112,7 +113,9 @@ def unbuilt_copy(optimizer: Optimizer, settings: Mapping[str, object]) -> Optimi
         scaling = {name: getattr(optimizer, name) for name in names if hasattr(optimizer, name)}
         return type(optimizer)(unbuilt_copy(inner(optimizer), settings), **scaling)
     stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer), _learning_rate=0.0, _hyper=dict.fromkeys(settings, 0.0))
+    with eager_mode():  # An older Keras 3 cannot put a plain number in a config.
+        rate = tf.constant(0.0) if is_keras_3(optimizer) else 0.0
+    vars(stand_in).update(vars(optimizer), _learning_rate=rate, _hyper=dict.fromkeys(settings, 0.0))
     with unnumbered(stand_in):
         config = stand_in.get_config()
     copy = type(optimizer)(**config | {key: settings[key] for key in settings.keys() & config})

@@ -51,6 +51,8 @@ def of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> Pa
         for slot, weight, role in keras_optimizers.slots(inner):
             stored = re.escape(renamed_weights.get(_name(weight), _name(weight)))
             patterns[_name(slot)].append(f"{scope}/(({role})/{stored}|{stored}/({role}))")
+            if role == "c":  # Keras 2's Adafactor named a vector's unused `c` after its `r`.
+                patterns[_name(slot)].append(f"{scope}/r/{stored}_1")
         for variable, role in keras_optimizers.scalar_state(optimizer):
             patterns[_name(variable)].append(f"{_ANY_SCOPE}({role}){_ANY_NUMBER}")
     ops = record.graph.get_operations()
