@@ -17,7 +17,7 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-versions test-oldest test-beside-cpu lint bench clean
+.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu lint bench clean
 
 demo: $(CURRENT)/.ready
 	@$(CURRENT)/bin/python examples/demo.py
@@ -32,10 +32,7 @@ test: $(BOTH)
 	@$(SIDE_BY_SIDE) test-current test-estimator
 
 test-slow: $(BOTH)
-	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras
-
-test-versions:
-	@$(SIDE_BY_SIDE) test-oldest test-beside-cpu
+	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras test-oldest test-beside-cpu
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
@@ -52,7 +49,7 @@ test-estimator:
 endif
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py
+	$(OLDEST)/bin/python $(PYTEST) -m "not slow" $(FAST) tests/training/test_saved_model.py
 
 # Run outside the checkout, so that the example uses what was installed.
 test-beside-cpu: $(BESIDE_CPU)/.ready
@@ -76,14 +73,14 @@ clean:
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
 	@$(PYTHON) -m venv $(CURRENT)
-	@$(CURRENT)/bin/pip install -q -e ".[test,lint,bench,tf-keras]"
+	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,tf-keras]"
 	@touch $@
 
 $(ESTIMATOR)/.ready: setup.py
 	@test -n "$(HAS_2_15)" || { echo "TensorFlow 2.15 needs Python 3.11 or older: set PYTHON."; exit 1; }
 	@echo "Installing TensorFlow 2.15 into $(ESTIMATOR)"
 	@$(PYTHON) -m venv $(ESTIMATOR)
-	@$(ESTIMATOR)/bin/pip install -q -e ".[test,bench,estimator]"
+	@$(ESTIMATOR)/bin/pip install -q --no-compile -e ".[test,bench,estimator]"
 	@touch $@
 
 $(OLDEST)/.ready: setup.py

@@ -69,8 +69,11 @@ def scalar_state(optimizer: Optimizer) -> Iterator[tuple[Variable, str]]:
 
 def set_iteration_counter(optimizer: Optimizer, counter: tf.Variable) -> None:
     """Has an optimizer count with this variable. Keras 3 has no setter."""
-    if is_keras_3(optimizer):
-        counter = type(inner(optimizer)._iterations)(counter, trainable=False, name="iteration")
+    if is_keras_3(optimizer):  # In an older one, a new variable would copy the one it is given.
+        own = inner(optimizer)._iterations
+        wrapper = object.__new__(type(own))
+        vars(wrapper).update(vars(own), _value=counter)
+        counter = wrapper
     vars(inner(optimizer))["_iterations"] = counter
 
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Sequence
 
 import tensorflow as tf
-from google.protobuf import text_format
 
 from estimator_heads import files, graphs
 from estimator_heads.checkpoints import finding, finite
@@ -100,7 +99,7 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
             )
         if config.is_chief and config.checkpoint_save_graph_def:
             # `tf.io.write_graph` passes protobuf an argument that version 7 has dropped.
-            text = text_format.MessageToString(session.graph.as_graph_def(add_shapes=True))
+            text = str(session.graph.as_graph_def(add_shapes=True))
             files.write_text(os.path.join(config.model_dir, "graph.pbtxt"), text)
         self._announce(session, self._save(session, write=is_new))
 
