@@ -1,5 +1,7 @@
 """Finds the newest checkpoint of a directory that is whole."""
 
+import functools
+
 import tensorflow as tf
 
 from estimator_heads.checkpoints import integrity
@@ -7,33 +9,47 @@ from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.checkpoints.series import Series
 
 
-def recorded(model_dir: str | Series) -> list[str]:
-    """A directory's checkpoints, whole or not, ending with the one to resume from."""
-    series = Series(model_dir) if isinstance(model_dir, str) else model_dir
-    listed = series.listed()
-    if paths := listed + series.unlisted(listed):
+def candidates(series: Series) -> list[str]:
+    """The checkpoints to resume from, whole or not, ending with the first choice.
+
+    A state file that can be read is believed, since people edit it to choose a checkpoint.
+    """
+    state = series.read_state()
+    if state.saving and tf.io.gfile.exists(f"{state.saving}.index"):
+        return [*(path for path in state.paths if path != state.saving), state.saving]
+    if paths := state.paths or series.on_disk():
         return paths
     # Data alone is what a kill leaves of the very first save. Any other has lost its index.
-    orphans = series.unlisted([], "data")
+    orphans = series.on_disk("data")
     return [] if orphans in ([series.path(0)], [series.path(1)]) else orphans
 
 
-def last_whole(model_dir: str | Series, depth: Depth = Depth.USUAL) -> str | None:
-    """The newest checkpoint that reads back, or `None` if the directory has none.
+def newest_whole(series: Series, depth: Depth = Depth.USUAL) -> str | None:
+    """The newest checkpoint that reads back, or `None` if the series has none.
 
     Raises:
         ValueError: All are damaged. Starting from scratch would write over what is left of them.
     """
-    paths = recorded(model_dir)
+    paths = candidates(series)
     for path in reversed(paths):
         if (damage := integrity.damage_of(path, depth)) is None:
             return path
-        tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", path, damage)
-    if paths and recorded(model_dir) != paths:  # Another task has replaced them meanwhile.
-        return last_whole(model_dir, depth)
+        _warn_once(path, damage)
+    if paths and candidates(series) != paths:  # Another task has replaced them meanwhile.
+        return newest_whole(series, depth)
     if paths:
-        raise ValueError(f"None of the checkpoints of model_dir can be read: {paths}.")
+        raise ValueError(f"None of the checkpoints of {series.directory} can be read: {paths}.")
     return None
+
+
+def recorded(model_dir: str) -> list[str]:
+    """The `candidates` of an Estimator's directory."""
+    return candidates(Series(model_dir))
+
+
+def last_whole(model_dir: str) -> str | None:
+    """The `newest_whole` checkpoint of an Estimator's directory."""
+    return newest_whole(Series(model_dir))
 
 
 def step_of(checkpoint: str | None) -> int:
@@ -44,3 +60,8 @@ def step_of(checkpoint: str | None) -> int:
 def is_a_directory(path: str) -> bool:
     """Whether a path is a directory and no checkpoint. To `ram://`, every prefix is a directory."""
     return tf.io.gfile.isdir(path) and not tf.io.gfile.exists(f"{path}.index")
+
+
+@functools.cache
+def _warn_once(checkpoint: str, damage: str) -> None:
+    tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", checkpoint, damage)

@@ -65,21 +65,22 @@ def find_renamed(
     missing: set[str],
     unclaimed: set[str],
     former_names: Mapping[str, Sequence[str]],
+    pair_by_number: bool = True,
 ) -> dict[str, str]:
     """The stored name of each `missing` variable that a pattern of its `former_names` settles.
 
-    Variables that share a pattern, such as the counters of two optimizers, are paired with as many
-    stored names in the order of their numbers.
+    With `pair_by_number`, variables that share a pattern, such as the counters of two optimizers,
+    are paired with as many stored names in the order of their numbers.
     """
     found, left = dict[str, str](), set(unclaimed)
     for rank in range(max(map(len, former_names.values()), default=0)):
         sharing = collections.defaultdict(list)
         for name in missing - found.keys():
-            for pattern in former_names.get(name, ())[rank : rank + 1]:
-                sharing[pattern].append(name)
+            if rank < len(patterns := former_names.get(name, ())):
+                sharing[patterns[rank]].append(name)
         for pattern, names in sorted(sharing.items()):
             keys = list(filter(re.compile(pattern).fullmatch, left))
-            if len(keys) == len(names):
+            if len(keys) == len(names) and (pair_by_number or len(keys) == 1):
                 found |= zip(_by_number(names), _by_number(keys), strict=True)
                 left -= set(keys)
     return found

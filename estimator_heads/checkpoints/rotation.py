@@ -1,22 +1,26 @@
-"""Lists new checkpoints and deletes old ones, so that a kill at any moment loses nothing."""
+"""Lists new checkpoints and deletes old ones, so that a kill at any moment loses nothing.
+
+The state file announces each save and each deletion, and `mend` finishes what it has announced.
+"""
 
 import math
 import os
 import re
 import time
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from estimator_heads import files
 from estimator_heads.checkpoints import integrity
-from estimator_heads.checkpoints.series import Series, files_of
+from estimator_heads.checkpoints.series import Series, State, files_of, written_at
 
 
 class Rotation:
-    """Keeps the newest checkpoints of a series. Making one finishes what a kill has interrupted.
+    """Saves to a series, and keeps its newest checkpoints. Only one process may write to it.
 
     Args:
-        series: Only one process may write to it.
+        series: Is mended at once.
         restored: The checkpoint that training goes on from, if any.
         keep: How many to keep. `None` or 0 keeps all.
         keep_every_hours: One older checkpoint stays, unlisted, for each such period.
@@ -32,50 +36,77 @@ class Rotation:
         self._series, self._keep = series, keep or math.inf
         self._period_secs = 3600 * (keep_every_hours or math.inf)
         self._next_time_to_keep = time.time() + self._period_secs
-        listed = series.listed()
-        # If the list is lost, the oldest may be those that were to stay for good.
-        paths = listed + series.unlisted(listed)[-int(keep or 0) :]
-        if restored is not None:
-            # Any that were passed over are damaged, and are the first to go.
-            place = paths.index(restored) if restored in paths else -1
-            paths = [*paths[place + 1 :], *paths[: max(place, 0)], restored]
-        self._paths = paths
-        self._remove_scraps()
-        if (half_deleted := series.being_deleted()) is not None:
-            self._delete(half_deleted)
-        if restored is not None and paths != listed:
-            tf.get_logger().warning("Mending the list of checkpoints in %s.", series.directory)
-            self._list(may_delete=restored not in listed)
+        self._paths = mend(series, restored, keep)
 
-    def add(self, checkpoint: str) -> None:
-        """Makes a checkpoint that has just been written the latest."""
-        integrity.note_as_whole(checkpoint)
-        self._paths = [*(path for path in self._paths if path != checkpoint), checkpoint]
-        self._list(may_delete=True)
-
-    def _list(self, may_delete: bool) -> None:
-        oldest = self._paths.pop(0) if may_delete and len(self._paths) > self._keep else None
-        if oldest is None or not self._series.holds(oldest) or self._stays_for_good(oldest):
-            self._series.write_state(self._paths)
-        else:
-            self._series.write_state(self._paths, deleting=oldest)
-            self._delete(oldest)
+    def save(self, number: int, write: Callable[[], str]) -> None:
+        """Calls `write`, which saves the checkpoint of this number and returns its path."""
+        series, expected = self._series, self._series.path(number)
+        tf.io.gfile.makedirs(series.directory)
+        if expected not in self._paths:
+            _set_aside(expected)
+        others = [path for path in self._paths if path != expected]
+        oldest = others.pop(0) if len(others) >= self._keep else None
+        if oldest is not None and (not series.is_here(oldest) or self._stays_for_good(oldest)):
+            oldest = None
+        if self._paths:  # TensorFlow refuses a state file that lists nothing.
+            series.write_state(State(self._paths, saving=expected, deleting=oldest))
+        written = write()
+        integrity.note_as_whole(written)
+        self._paths = [*(path for path in others if path != written), written]
+        _list_and_delete(series, self._paths, oldest)
 
     def _stays_for_good(self, checkpoint: str) -> bool:
-        times = [tf.io.gfile.stat(path).mtime_nsec / 1e9 for path in files_of(checkpoint)[:1]]
-        if stays := any(each > self._next_time_to_keep for each in times):
+        if stays := written_at(checkpoint) > self._next_time_to_keep:
             self._next_time_to_keep += self._period_secs
         return stays
 
-    def _delete(self, checkpoint: str) -> None:
-        for path in files_of(checkpoint) if checkpoint not in self._paths else ():
-            tf.io.gfile.remove(path)
-        self._series.write_state(self._paths)
 
-    def _remove_scraps(self) -> None:
-        """Deletes the temporary files of saves that never ended."""
-        directory = self._series.directory
-        basename, state_file = map(re.escape, (self._series.basename, self._series.state_file))
-        scraps = rf"{basename}-\d+(_temp\w*|\.\S+\.(tmp|tempstate)\w+)|{state_file}\.tmp\w*"
-        for name in filter(re.compile(scraps).fullmatch, files.names_in(directory)):
-            files.remove_tree(os.path.join(directory, name))
+def mend(series: Series, restored: str | None, keep: int | None) -> list[str]:
+    """Finishes what a kill has interrupted, and lists `restored` as the latest. Gives the list."""
+    state = series.read_state()
+    _remove_scraps(series)
+    if restored is None:
+        return state.paths
+    # If the list is lost, those beyond `keep` may be the ones that were to stay for good.
+    known = state.paths or series.on_disk()[-int(keep) if keep else 0 :]
+    deleting = state.deleting if state.saving in (None, restored) else None
+    if state.saving is not None and state.saving not in (restored, *known):
+        _delete(state.saving)
+    # Any that were passed over are damaged, and are the first to go.
+    place = known.index(restored) if restored in known else len(known)
+    earlier = [path for path in known[place + 1 :] + known[:place] if path != deleting]
+    if State(paths := [*earlier, restored]) != state:
+        tf.get_logger().warning("Mending the list of checkpoints in %s.", series.directory)
+        _list_and_delete(series, paths, deleting if deleting != restored else None)
+    return paths
+
+
+def _list_and_delete(series: Series, paths: list[str], deleting: str | None) -> None:
+    if deleting is not None:
+        series.write_state(State(paths, deleting=deleting))
+        _delete(deleting)
+    series.write_state(State(paths))
+
+
+def _delete(checkpoint: str) -> None:
+    for path in files_of(checkpoint):
+        tf.io.gfile.remove(path)
+
+
+def _set_aside(checkpoint: str) -> None:
+    """Renames a checkpoint that the list does not account for, before its name is used again."""
+    if not tf.io.gfile.exists(f"{checkpoint}.index"):
+        return
+    directory, name = os.path.split(checkpoint)
+    aside = os.path.join(directory, f"unlisted-{int(time.time())}-{name}")
+    tf.get_logger().warning("%s was not in the list of checkpoints, and is now %s.", name, aside)
+    for path in reversed(files_of(checkpoint)):
+        tf.io.gfile.rename(path, aside + path.removeprefix(checkpoint))
+
+
+def _remove_scraps(series: Series) -> None:
+    """Deletes the temporary files of saves that never ended."""
+    basename, state_file = re.escape(series.basename), re.escape(series.state_file)
+    scraps = rf"{basename}-\d+(_temp\w*|\.\S+\.(tmp|tempstate)\w+)|{state_file}\.tmp\w*"
+    for name in filter(re.compile(scraps).fullmatch, files.names_in(series.directory)):
+        files.remove_tree(os.path.join(series.directory, name))

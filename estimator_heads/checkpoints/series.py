@@ -4,68 +4,91 @@ import dataclasses
 import json
 import os
 import re
+import time
 
 import tensorflow as tf
 from google.protobuf import text_format
 
 from estimator_heads import compat, files
 
-_DELETING = "# Deleting "  # To TensorFlow, such a line of the state file is a comment.
+_PARTS = r"index|meta|data-\d+-of-\d+"
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What a `checkpoint` file says. The last two fields are comments to TensorFlow.
+
+    Attributes:
+        paths: The checkpoints, ending with the latest. Empty if the file is lost.
+        saving: One that is being written, and becomes the latest once it is whole.
+        deleting: One that is to be deleted, once any that is being written is whole.
+    """
+
+    paths: list[str]
+    saving: str | None = None
+    deleting: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """The checkpoints `<directory>/<basename>-<number>`."""
+    """The checkpoints `<directory>/<basename>-<number>`.
+
+    Attributes:
+        foreign: A checkpoint that is none of them, whatever its name, as a warm start's source.
+        has_times: Whether to list the time of each, without which `CheckpointManager` sees none.
+    """
 
     directory: str
     basename: str = "model.ckpt"
     state_file: str = "checkpoint"
+    foreign: str | None = None
+    has_times: bool = False
+
+    @property
+    def prefix(self) -> str:
+        return os.path.join(self.directory, self.basename)
 
     def path(self, number: int) -> str:
-        return os.path.join(self.directory, f"{self.basename}-{number}")
+        return f"{self.prefix}-{number}"
 
-    def listed(self) -> list[str]:
-        """Those that the state file lists, ending with the one that it calls the latest."""
-        text = files.read_text(os.path.join(self.directory, self.state_file))
-        try:
-            state = text_format.Parse(text or "", compat.new_checkpoint_state())
-        except text_format.ParseError:
-            return []
-        if not state.model_checkpoint_path:
-            return []
-        latest = self._resolve(state.model_checkpoint_path)
-        others = map(self._resolve, state.all_model_checkpoint_paths)
-        return [*(path for path in others if path != latest), latest]
-
-    def unlisted(self, listed: list[str], part: str = "index") -> list[str]:
-        """Those with this kind of file that are newer than all the `listed`, oldest first.
-
-        The state file may be lost, or a kill may have come between a save and its listing.
-        """
-        if listed and self._number_of(listed[-1]) < 0:  # The program names its own checkpoints.
-            return []
-        newest = max(map(self._number_of, listed), default=-1)
-        pattern = re.compile(rf"{re.escape(self.basename)}-(\d+)\.{part}(-\d+-of-\d+)?")
-        matches = filter(None, map(pattern.fullmatch, files.names_in(self.directory)))
-        numbers = sorted({int(match[1]) for match in matches})
-        return [self.path(number) for number in numbers if number > newest]
-
-    def being_deleted(self) -> str | None:
-        """The checkpoint that the last writer had taken off the list, and not yet deleted."""
+    def read_state(self) -> State:
         text = files.read_text(os.path.join(self.directory, self.state_file)) or ""
-        match = re.search(rf"^{_DELETING}([^/\n]+)$", text, re.MULTILINE)
-        return os.path.join(self.directory, match[1]) if match else None
+        try:
+            state = text_format.Parse(text, compat.new_checkpoint_state())
+        except text_format.ParseError:
+            return State([])
+        if not state.model_checkpoint_path:
+            return State([])
+        latest = self._resolve(state.model_checkpoint_path)
+        others = [
+            path for path in map(self._resolve, state.all_model_checkpoint_paths) if path != latest
+        ]
+        notes = re.findall(r"^# (saving|deleting) ([^/\n]+)$", text, re.MULTILINE)
+        return State([*others, latest], **{kind: self._resolve(name) for kind, name in notes})
 
-    def write_state(self, paths: list[str], deleting: str | None = None) -> None:
-        """Lists these checkpoints, of which the last is the latest. The directory can then move."""
-        names = [os.path.basename(path) if self.holds(path) else path for path in paths]
+    def write_state(self, state: State) -> None:
+        """Names the checkpoints without their directory, which can then move."""
+        names = [os.path.basename(path) if self.is_here(path) else path for path in state.paths]
         quoted = [json.dumps(name, ensure_ascii=False) for name in names]
-        lines = [f"model_checkpoint_path: {quoted[-1]}\n"]
-        lines += [f"all_model_checkpoint_paths: {name}\n" for name in quoted]
-        lines += [f"{_DELETING}{os.path.basename(deleting)}\n"] if deleting else []
-        files.write_text(os.path.join(self.directory, self.state_file), "".join(lines))
+        lines = [f"model_checkpoint_path: {quoted[-1]}"]
+        lines += [f"all_model_checkpoint_paths: {name}" for name in quoted]
+        if self.has_times:
+            lines += [f"all_model_checkpoint_timestamps: {_time_of(path)}" for path in state.paths]
+        notes = {"saving": state.saving, "deleting": state.deleting}
+        lines += [f"# {kind} {os.path.basename(path)}" for kind, path in notes.items() if path]
+        files.write_text(os.path.join(self.directory, self.state_file), "\n".join([*lines, ""]))
 
-    def holds(self, path: str) -> bool:
+    def on_disk(self, part: str = "index") -> list[str]:
+        """Those that have an `index`, or else a `data` file, listed or not, in order."""
+        pattern = re.compile(rf"({re.escape(self.basename)}-(\d+))\.(?={part})({_PARTS})")
+        matches = filter(None, map(pattern.fullmatch, files.names_in(self.directory)))
+        numbered = sorted({(int(match[2]), match[1]) for match in matches})
+        paths = [os.path.join(self.directory, name) for _, name in numbered]
+        foreign = self.foreign and os.path.abspath(self.foreign)
+        return [path for path in paths if os.path.abspath(path) != foreign]
+
+    def is_here(self, path: str) -> bool:
+        """Whether a checkpoint is in the directory. A state file may list others."""
         return path == os.path.join(self.directory, os.path.basename(path))
 
     def check_is_readable(self, owner: str, argument: str) -> None:
@@ -75,10 +98,6 @@ class Series:
                 f"{owner}: {argument} must have no [ or \\, which TensorFlow takes for a pattern "
                 f"when it reads a checkpoint, got {self.directory!r}."
             )
-
-    def _number_of(self, path: str) -> int:
-        match = re.fullmatch(rf"{re.escape(self.basename)}-(\d+)", os.path.basename(path))
-        return int(match[1]) if match else -1
 
     def _resolve(self, entry: str) -> str:
         """A state file with absolute paths may have been copied here with its checkpoints."""
@@ -91,7 +110,18 @@ class Series:
 def files_of(checkpoint: str) -> list[str]:
     """The index, graph and data files of a checkpoint, with the index first."""
     directory, name = os.path.split(checkpoint)
-    pattern = re.compile(rf"{re.escape(name)}\.(index|meta|data-\d+-of-\d+)")
-    names = filter(pattern.fullmatch, files.names_in(directory or "."))
+    names = filter(
+        re.compile(rf"{re.escape(name)}\.({_PARTS})").fullmatch, files.names_in(directory or ".")
+    )
     paths = [os.path.join(directory, each) for each in names]
     return sorted(paths, key=lambda path: not path.endswith(".index"))
+
+
+def written_at(checkpoint: str) -> float:
+    """When a checkpoint was written, in seconds, or 0 if that is not known."""
+    index = f"{checkpoint}.index"
+    return tf.io.gfile.stat(index).mtime_nsec / 1e9 if tf.io.gfile.exists(index) else 0
+
+
+def _time_of(checkpoint: str) -> float:
+    return written_at(checkpoint) or time.time()

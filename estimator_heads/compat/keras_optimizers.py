@@ -47,6 +47,16 @@ def iteration_counter(optimizer: Optimizer) -> tf.Variable | None:
     return tf_variable(inner(optimizer)._iterations)
 
 
+def variables_of(optimizer: Optimizer) -> list[tf.Variable]:
+    """All that a Keras optimizer has so far. Keras 2 leaves the rate out of its `variables`."""
+    held = optimizer.variables
+    rates = [
+        getattr(optimizer, name, None) for name in ("_learning_rate", "_current_learning_rate")
+    ]
+    found = map(tf_variable, [*(held() if callable(held) else held), *rates])
+    return list({id(each): each for each in found if isinstance(each, tf.Variable)}.values())
+
+
 def own_counter(optimizer: Optimizer) -> Variable:
     """A Keras 3 optimizer's counter. A `LossScaleOptimizer` has one beside its inner one's."""
     return optimizer._iterations

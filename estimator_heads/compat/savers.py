@@ -48,6 +48,10 @@ def with_listeners(
     return replaced(hook, "_listeners", [*listeners, *hook._listeners])
 
 
+def prefix_of(hook: tf.compat.v1.train.CheckpointSaverHook) -> str:
+    return str(hook._save_path)
+
+
 def save_now(hook: tf.compat.v1.train.CheckpointSaverHook, session: tf.compat.v1.Session) -> None:
     """Has a `CheckpointSaverHook` save, whatever its timer says."""
     hook._save(session, session.run(_train.get_global_step(session.graph)))

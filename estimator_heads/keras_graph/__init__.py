@@ -18,6 +18,7 @@ The wrappers keep no state but the record, and do nothing in eager mode.
 
 from estimator_heads.keras_graph import patches
 from estimator_heads.keras_graph.completion import building_a_model, completed, with_updates
+from estimator_heads.keras_graph.former_names import in_checkpoint
 from estimator_heads.keras_graph.layers import (
     batch_norm_ops,
     layer_state,
@@ -34,6 +35,7 @@ from estimator_heads.keras_graph.optimizer_steps import (
 )
 from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
+from estimator_heads.keras_graph.restoring import is_optional
 
 __all__ = [
     "batch_norm_ops",
@@ -41,6 +43,8 @@ __all__ = [
     "completed",
     "evaluation_pairs",
     "following_the_lead",
+    "in_checkpoint",
+    "is_optional",
     "layer_state",
     "layer_weights",
     "optimizer_step",

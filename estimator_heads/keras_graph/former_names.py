@@ -1,7 +1,7 @@
 """The names under which `tf.estimator` and Keras 2 saved what a graph now calls otherwise.
 
-Each function gives regular expressions by a variable's checkpoint name, the likeliest first. They
-are tried only for a variable that a checkpoint lacks, on names that no other variable claims.
+They are regular expressions by a variable's checkpoint name, the likeliest first, and are tried
+only for a variable that a checkpoint lacks, on names that no other variable claims.
 
 | Here                                  | There                                             |
 |---------------------------------------|---------------------------------------------------|
@@ -17,7 +17,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 import tensorflow as tf
 
 from estimator_heads import graphs
+from estimator_heads.checkpoints import matching
 from estimator_heads.compat import keras_compat, keras_optimizers
+from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.type_aliases import Optimizer, Variable
 
@@ -27,7 +29,32 @@ _ANY_SCOPE = "(.*/)?"
 _ANY_NUMBER = r"(_\d+)?"
 
 
-def of_weights(record: Record) -> Patterns:
+def stored_names(record: Record, wanted: set[str], stored: set[str]) -> dict[str, str]:
+    """The stored name of each `wanted` variable that a checkpoint has under a former one."""
+    if not (missing := wanted - stored):
+        return {}
+    unclaimed = stored - wanted
+    weights = {name for name in unclaimed if not _is_a_keras_2_slot(name, stored)}
+    # Two layers of one name could be paired either way, so they are left unmatched.
+    found = matching.find_renamed(missing, weights, _of_weights(record), pair_by_number=False)
+    patterns = _of_optimizer_state(record, found) | _of_v1_slots(missing, found)
+    found |= matching.find_renamed(missing - found.keys(), unclaimed - {*found.values()}, patterns)
+    found = dict.fromkeys(missing.intersection(_step_counters(record)), "global_step") | found
+    if found:
+        tf.get_logger().info("These variables are read from their former names: %s", found)
+    return found
+
+
+def in_checkpoint(checkpoint: str) -> dict[str, str]:
+    """The `stored_names` of the current graph's variables."""
+    record = records.current()
+    wanted = set(map(graphs.checkpoint_name, tf.compat.v1.global_variables()))
+    return (
+        {} if record is None else stored_names(record, wanted, set(matching.entries_of(checkpoint)))
+    )
+
+
+def _of_weights(record: Record) -> Patterns:
     """Keras 3 opens other scopes around a layer than Keras 2 did, but names the layer alike."""
     patterns: Patterns = {}
     for layer in filter(keras_compat.is_keras_3, record.layers.values()):
@@ -40,7 +67,7 @@ def of_weights(record: Record) -> Patterns:
     return patterns
 
 
-def of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> Patterns:
+def _of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> Patterns:
     """Heads made an optimizer's variables in other scopes, and Keras 3 has new names for slots."""
     patterns = collections.defaultdict(list)
     for optimizer in _keras_3_optimizers(record):
@@ -63,7 +90,7 @@ def of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> Pa
     return dict(patterns)
 
 
-def of_v1_slots(names: Iterable[str], renamed_weights: Mapping[str, str]) -> Patterns:
+def _of_v1_slots(names: Iterable[str], renamed_weights: Mapping[str, str]) -> Patterns:
     """A v1 optimizer's slot, or a moving average, is named `<weight>/<slot>`."""
     parts = {name: name.rpartition("/") for name in names}
     return {
@@ -73,12 +100,12 @@ def of_v1_slots(names: Iterable[str], renamed_weights: Mapping[str, str]) -> Pat
     }
 
 
-def is_a_keras_2_slot(name: str, stored: Container[str]) -> bool:
+def _is_a_keras_2_slot(name: str, stored: Container[str]) -> bool:
     """Such a name ends in that of its weight, and so matches that weight's patterns."""
     return any(name[slash.end() :] in stored for slash in re.finditer("/", name))
 
 
-def step_counters(record: Record) -> list[str]:
+def _step_counters(record: Record) -> list[str]:
     """Keras 3's counters. An older optimizer may have counted with the global step."""
     optimizers = list(_keras_3_optimizers(record))
     optimizers += map(keras_optimizers.inner, list(optimizers))

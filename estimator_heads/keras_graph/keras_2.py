@@ -15,7 +15,7 @@ from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans, start_values
 from estimator_heads.keras_graph.record import Activity, Record
-from estimator_heads.type_aliases import TensorLike
+from estimator_heads.type_aliases import Optimizer, TensorLike
 
 
 def set_value(original: Function, x: tf.Variable, value: npt.ArrayLike) -> None:
@@ -84,10 +84,15 @@ def watch_new_variable(original: Function, /, *args: object, **kwargs: object) -
     return variable
 
 
-def watch_learning_rate(original: Function, /, *args: object, **kwargs: object) -> object:
+def watch_learning_rate(
+    original: Function, optimizer: Optimizer, /, *args: object, **kwargs: object
+) -> object:
     """Wraps the method that makes an optimizer's rate, whose setter drops the op that it builds."""
-    rate = watch_new_variable(original, *args, **kwargs)
-    if isinstance(rate, tf.Variable) and records.in_a_model_fn() is not None:
+    rate = watch_new_variable(original, optimizer, *args, **kwargs)
+    if (record := records.in_a_model_fn()) is None:
+        return rate
+    record.optimizers.append(optimizer)
+    if isinstance(rate, tf.Variable):
         patch_object(rate, "assign", functools.partial(_assign_in_each_step, rate))
     return rate
 

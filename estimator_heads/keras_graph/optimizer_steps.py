@@ -95,7 +95,8 @@ def watch_new_optimizer(
 ) -> None:
     """Wraps Keras 3's `Optimizer.__init__`, since an optimizer's `build` may assign its slots."""
     original(optimizer, *args, **kwargs)
-    if records.current() is not None:
+    if (record := records.current()) is not None:
+        record.optimizers.append(optimizer)
         layers.watch_methods(optimizer)
 
 

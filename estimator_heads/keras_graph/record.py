@@ -134,6 +134,9 @@ class Record:
     adapters: AdapterCache = field(default_factory=dict)
     """One adapter for each optimizer, so that all its uses share their state."""
 
+    optimizers: list[Optimizer] = field(default_factory=list)
+    """The Keras optimizers that were made, which have variables before their first step."""
+
     optimizer_steps: list[ReturnedStep] = field(default_factory=list)
 
     early_loss_scales: list[tuple[Optimizer, tf.Tensor]] = field(default_factory=list)

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import files, graphs
+from estimator_heads import files, graphs, keras_graph
 from estimator_heads.checkpoints import finding, finite
-from estimator_heads.checkpoints.finding import last_whole as last_whole
-from estimator_heads.checkpoints.finding import recorded as recorded
-from estimator_heads.checkpoints.finding import step_of as step_of
 from estimator_heads.checkpoints.rotation import Rotation
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.hooks import (
@@ -29,6 +26,9 @@ from estimator_heads.type_aliases import Hook
 
 _train = tf.compat.v1.train
 
+# The first release had these here.
+last_whole, recorded, step_of = finding.last_whole, finding.recorded, finding.step_of
+
 
 class DivergedError(_train.NanLossDuringTrainingError):  # type: ignore[misc, name-defined]
     """Variables have become NaN or infinite, whatever the loss says."""
@@ -38,14 +38,15 @@ class DivergedError(_train.NanLossDuringTrainingError):  # type: ignore[misc, na
 
 
 class RefuseDiverged(Listener):  # type: ignore[misc]
-    """Raises before a save of any state that has become NaN or infinite.
+    """Raises before a save of state that has become NaN or infinite, a metric's aside.
 
     Checking the loss is not enough. It turns NaN only one step after the weights do, and never sees
     batch norm's statistics or an optimizer's slots.
     """
 
     def begin(self) -> None:
-        variables = {graphs.checkpoint_name(v): v for v in tf.compat.v1.global_variables()}
+        needed = [v for v in tf.compat.v1.global_variables() if not keras_graph.is_optional(v)]
+        variables = {graphs.checkpoint_name(variable): variable for variable in needed}
         self._counts = finite.count_non_finite(variables)
         self._first_counts: dict[str, int] | None = None
 
@@ -70,10 +71,14 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
     """
 
     def __init__(
-        self, config: RunConfig, scaffold: Scaffold, listeners: Sequence[Listener]
+        self,
+        config: RunConfig,
+        scaffold: Scaffold,
+        listeners: Sequence[Listener],
+        series: Series | None = None,
     ) -> None:
         self._config, self._scaffold, self._listeners = config, scaffold, listeners
-        self._series = Series(config.model_dir)
+        self._series = series or Series(config.model_dir)
         self._series.check_is_readable("Estimator", "model_dir")
         self._timer = _train.SecondOrStepTimer(
             config.save_checkpoints_secs or None, config.save_checkpoints_steps or None
@@ -88,7 +93,7 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
             listener.begin()
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
-        config, restored = self._config, finding.last_whole(self._series)
+        config, restored = self._config, finding.newest_whole(self._series)
         # The vote makes every synchronous worker look at the directory before the chief writes to
         # it. Otherwise a slow worker would find a checkpoint, and skip a save that needs them all.
         is_new = self._any_worker(session, restored is None)
@@ -151,15 +156,21 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
             with tempfile.TemporaryDirectory() as scratch:
                 saver.save(session, f"{scratch}/model", write_meta_graph=False, write_state=False)
             return
-        path, prefix = self._series.path(step), os.path.join(config.model_dir, "model.ckpt")
+        path, prefix = self._series.path(step), self._series.prefix
+
+        def write() -> str:
+            if config.checkpoint_save_graph_def:  # The index comes last, and makes it whole.
+                with session.graph.as_default():
+                    saver.export_meta_graph(f"{path}.meta")
+            written = str(
+                saver.save(session, prefix, step, write_meta_graph=False, write_state=False)
+            )
+            if config.checkpoint_save_graph_def and written != path:  # A saver may pad its steps.
+                tf.io.gfile.rename(f"{path}.meta", f"{written}.meta", overwrite=True)
+            return written
+
         tf.get_logger().info("Saving step %d to %s.", step, path)
-        tf.io.gfile.makedirs(config.model_dir)
-        if config.checkpoint_save_graph_def:  # The index comes last, and makes a checkpoint whole.
-            with session.graph.as_default():
-                saver.export_meta_graph(f"{path}.meta")
-        self._rotation.add(
-            saver.save(session, prefix, step, write_meta_graph=False, write_state=False)
-        )
+        self._rotation.save(step, write)
         writer = events.writer_for(config.model_dir)
         writer.add_session_log(
             tf.compat.v1.SessionLog(status="CHECKPOINT", checkpoint_path=prefix), step

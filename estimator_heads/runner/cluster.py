@@ -83,10 +83,11 @@ class Cluster:
         is_listed = self.task_id < len(own_job) or self.task_type == "evaluator"
         # Under a strategy, or when it is alone, the first worker acts as the chief.
         needs_a_chief = not (has_a_strategy or self.trains_alone)
+        chiefs = self.count(*CHIEFS)
         rules = {
             "a task": "task" in self.entries or not self._jobs,
             "a task that is in its cluster": self.task_id >= 0 and is_listed,
-            "exactly one chief": needs_a_chief <= self.count(*CHIEFS) <= 1,
+            "exactly one chief": chiefs == 1 or (chiefs == 0 and not needs_a_chief),
         }
         for rule, holds in rules.items():
             if not holds:

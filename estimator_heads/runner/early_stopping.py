@@ -225,6 +225,11 @@ class _EarlyStopping(Hook):  # type: ignore[misc]
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
         if self._config.is_chief:
             session.run(self._clear_flag)
+        # The last run may have been killed in the evaluation that was to end it.
+        job = events.running_job.get()
+        if job is not None and job.is_a_rerun and self._should_stop():
+            session.run(self._set_flag)
+            coord.request_stop()
 
     def before_run(self, run_context: RunContext) -> tf.compat.v1.train.SessionRunArgs:
         return tf.compat.v1.train.SessionRunArgs(self._fetches)

@@ -9,8 +9,7 @@ from typing import Any, Literal, TypeVar
 import tensorflow as tf
 
 from estimator_heads import compat, validation
-from estimator_heads.checkpoints import finding, integrity, matching
-from estimator_heads.checkpoints.rotation import Rotation
+from estimator_heads.checkpoints import finding, integrity, matching, rotation
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.export import atomic
 from estimator_heads.export.outputs import Key
@@ -92,7 +91,7 @@ class Estimator:
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint that is whole, or `None` if there is none yet."""
-        return finding.last_whole(self.model_dir)
+        return finding.newest_whole(self.__series())
 
     def get_variable_names(self) -> list[str]:
         """The names of the variables in the latest checkpoint."""
@@ -140,7 +139,7 @@ class Estimator:
             tf.get_logger().info("Not training: %s has reached max_steps.", model.checkpoint)
             if self.config.is_chief:  # The last run may have been killed while it tidied up.
                 keep = self.config.keep_checkpoint_max
-                Rotation(Series(self.model_dir), model.checkpoint, keep)
+                rotation.mend(self.__series(), model.checkpoint, keep)
             return self
         if steps or max_steps:
             hooks.append(tf.compat.v1.train.StopAtStepHook(steps, max_steps))
@@ -262,7 +261,12 @@ class Estimator:
         tf.get_logger().info("Exported %s to %s.", model.checkpoint, directory)
         return os.fsencode(directory)
 
-    # The next four have two underscores so that they cannot clash with a subclass's own methods.
+    # The next five have two underscores so that they cannot clash with a subclass's own methods.
+
+    def __series(self) -> Series:
+        settings = self._warm_start_settings
+        source = os.fsdecode(settings.ckpt_to_initialize_from) if settings else None
+        return Series(self.model_dir, foreign=source)
 
     def __required_checkpoint(self) -> str:
         if (checkpoint := self.latest_checkpoint()) is None:
@@ -284,7 +288,12 @@ class Estimator:
         spec_fn = functools.partial(self._call_model_fn, mode=mode, config=self.config)
         config = sessions.training_config(self.config) if mode == ModeKeys.TRAIN else self.config
         return Model(
-            mode, spec_fn, config, checkpoint, self._warm_start_settings, not checkpoint_path
+            mode,
+            spec_fn,
+            config,
+            checkpoint,
+            self._warm_start_settings,
+            None if checkpoint_path else self.__series(),
         )
 
     def __to_restore(self, mode: str) -> str | None:
@@ -292,7 +301,7 @@ class Estimator:
         is_overridden = type(self).latest_checkpoint is not Estimator.latest_checkpoint
         if is_overridden or (mode == ModeKeys.TRAIN and self.config.is_chief):
             return self.latest_checkpoint()
-        return finding.last_whole(self.model_dir, integrity.Depth.INDEX)
+        return finding.newest_whole(self.__series(), integrity.Depth.INDEX)
 
     def __bound_input_fn(self, input_fn: InputFn, mode: str) -> InputFn:
         check_input_fn(input_fn)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,23 +15,30 @@ from estimator_heads import files
 Results = dict[str, Any]
 """What an evaluation found: its metrics by name, `loss` and `global_step`."""
 
-_job_evaluation = contextvars.ContextVar[str | None]("job_evaluation", default=None)
+
+class Job(NamedTuple):
+    """What early stopping needs to know of the `train_and_evaluate` that is running."""
+
+    evaluation_name: str | None
+    is_a_rerun: bool
+
+
+running_job = contextvars.ContextVar[Job | None]("running_job", default=None)
 
 
 @contextlib.contextmanager
-def of_a_job(name: str | None) -> Iterator[None]:
-    """Notes the name of the evaluations that go with the training in this block."""
-    token = _job_evaluation.set(name or "")
+def during(job: Job) -> Iterator[None]:
+    token = running_job.set(job)
     try:
         yield
     finally:
-        _job_evaluation.reset(token)
+        running_job.reset(token)
 
 
 def name_to_follow(model_dir: str) -> str | None:
     """The name of the running job's evaluations, or else of the only ones that there are."""
-    if (name := _job_evaluation.get()) is not None:
-        return name
+    if (job := running_job.get()) is not None:
+        return job.evaluation_name
     folders = [each for each in files.names_in(model_dir) if each.partition("_")[0] == "eval"]
     folders = [each for each in folders if files_in(os.path.join(model_dir, each))]
     return folders[0].partition("_")[2] if len(folders) == 1 else None

@@ -115,9 +115,9 @@ class SavedModelExporter(Exporter):
 
 def _last_exported_step(export_path: str) -> int | None:
     """The global step of the newest export, unless there is none or its saver left that out."""
-    for newest in atomic.versions(export_path)[-1:]:
+    if versions := atomic.versions(export_path):
         with contextlib.suppress(tf.errors.NotFoundError):
-            return finding.step_of(os.path.join(newest, "variables", "variables"))
+            return finding.step_of(os.path.join(versions[-1], "variables", "variables"))
     return None
 
 

@@ -22,11 +22,12 @@ class CheckpointInputPipelineHook(Hook):  # type: ignore[misc]
 
     That includes what the dataset has shuffled or prefetched. It goes to `input.ckpt-<step>`, just
     before the model's checkpoint. An input that has ended stays ended in later calls of `train`.
+    A dataset from a generator cannot be saved.
 
     Args:
         estimator: The one that will train with the hook.
         external_state_policy: What to do if the dataset has state that cannot be saved, such as a
-            Python function's: `"warn"`, which is the default, `"ignore"` or `"fail"`.
+            `numpy_function`'s: `"warn"`, which is the default, `"ignore"` or `"fail"`.
 
     Example:
         `estimator.train(input_fn, [CheckpointInputPipelineHook(estimator)], max_steps=1000)`
@@ -72,20 +73,13 @@ class CheckpointInputPipelineHook(Hook):  # type: ignore[misc]
         self._rotation: Rotation | None = None
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
-        step, paths = int(session.run(self._step)), finding.recorded(self._series)
+        step, paths = int(session.run(self._step)), finding.candidates(self._series)
         # An asynchronous worker's position belongs to no particular step.
         path = self._series.path(step) if self._follows_the_model else next(reversed(paths), None)
-        restored = path if path in paths else None
-        try:
-            if restored is not None:
-                session.run(self._read, {self._path: restored})
-        except tf.errors.OpError as error:
-            raise ValueError(
-                f"The input cannot go on from {restored}: {error.message:.300}\nIf the input_fn "
-                f"has changed, delete the files {self._series.basename}-* to start it anew."
-            ) from None
-        if paths and step and restored is None:
-            validation.warn(f"No position was saved at step {step}, so the input starts anew.")
+        restored = path if path in paths and tf.io.gfile.exists(f"{path}.index") else None
+        has_a_position = restored is not None and self._restore(session, restored)
+        if paths and step and not has_a_position:
+            validation.warn(f"No whole position was saved at step {step}: the input starts anew.")
         # Keeping one more covers a kill between this save and the model's.
         keep = self._config.keep_checkpoint_max
         self._rotation = Rotation(self._series, restored, keep + 1 if keep else None)
@@ -107,10 +101,31 @@ class CheckpointInputPipelineHook(Hook):  # type: ignore[misc]
     def save(self, session: Session, step: int | None) -> None:
         """Writes the position, unless it is the one that this session started from."""
         if self._rotation is not None and step is not None and step != self._saved_step:
-            tf.io.gfile.makedirs(self._series.directory)
-            session.run(self._write, {self._path: self._series.path(step)})
-            self._rotation.add(self._series.path(step))
+            self._rotation.save(step, lambda: self._write_to(session, self._series.path(step)))
             self._saved_step = step
+
+    def _write_to(self, session: Session, path: str) -> str:
+        try:
+            session.run(self._write, {self._path: path})
+        except tf.errors.UnimplementedError as error:
+            raise ValueError(
+                "CheckpointInputPipelineHook needs a dataset that can save its state, which one "
+                f"from a generator cannot, got: {_cause_of(error)}"
+            ) from None
+        return path
+
+    def _restore(self, session: Session, path: str) -> bool:
+        """Returns whether the files were whole."""
+        try:
+            session.run(self._read, {self._path: path})
+        except (tf.errors.DataLossError, tf.errors.OutOfRangeError):
+            return False
+        except tf.errors.OpError as error:
+            raise ValueError(
+                f"The input cannot go on from {path}: {_cause_of(error)}\nIf the input_fn has "
+                f"changed, delete the files {self._series.basename}-* to start it anew."
+            ) from None
+        return True
 
 
 class _SaveWithTheModel(Listener):  # type: ignore[misc]
@@ -119,3 +134,8 @@ class _SaveWithTheModel(Listener):  # type: ignore[misc]
 
     def before_save(self, session: Session, global_step_value: int) -> None:
         self._hook.save(session, int(global_step_value))
+
+
+def _cause_of(error: tf.errors.OpError) -> str:
+    """TensorFlow's message, without the stack at which the op was made."""
+    return str(error.__context__ or error).strip().splitlines()[0][:300]

@@ -135,7 +135,7 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
             "TF_CONFIG lists no evaluator, and its other tasks neither evaluate nor export. Start "
             "a task of type evaluator, or run on one machine without TF_CONFIG."
         )
-    with events.of_a_job(eval_spec.name):
+    with events.during(events.Job(eval_spec.name, evaluator is not None and evaluator.is_a_rerun)):
         estimator.train(
             input_fn=train_spec.input_fn,
             hooks=train_spec.hooks,

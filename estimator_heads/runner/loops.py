@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Listener, Scaffold
@@ -34,14 +36,16 @@ def train(
         # The order is `tf.estimator`'s, except that a NaN loss is noticed before anything is saved.
         own_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
         own_hooks += spec.training_hooks
-        saving, termination = _saving(config, scaffold, own_hooks, listeners, stack)
+        saving, termination = _saving(model, scaffold, own_hooks, listeners, stack)
         hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *own_hooks]
         hooks += _reporting_hooks(config, spec, scaffold)
         hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
         loss = None
-        with _train.MonitoredSession(sessions.TrainingSessions(config, scaffold), hooks) as session:
+        with _train.MonitoredSession(
+            sessions.TrainingSessions(config, scaffold, model.series), hooks
+        ) as session:
             if termination is not None:
                 stack.enter_context(termination.held_back())
             while not session.should_stop():
@@ -53,13 +57,14 @@ def train(
 
 
 def _saving(
-    config: RunConfig,
+    model: Model,
     scaffold: Scaffold,
     own_hooks: Sequence[Hook],
     listeners: Sequence[Listener],
     stack: contextlib.ExitStack,
 ) -> tuple[list[Hook], Termination | None]:
     """Our hook that saves, unless the program has its own, and what saves on SIGTERM."""
+    config = model.config
     own_saver = next((h for h in own_hooks if isinstance(h, _train.CheckpointSaverHook)), None)
     save_interval = config.save_checkpoints_steps or config.save_checkpoints_secs
     if listeners and not (own_saver or save_interval):
@@ -72,10 +77,26 @@ def _saving(
     positions = [h.listener() for h in own_hooks if isinstance(h, CheckpointInputPipelineHook)]
     listeners = [checkpoints.RefuseDiverged(), *positions, *(listeners if config.is_chief else ())]
     if own_saver:
+        _check_nothing_is_written_over(model, savers.prefix_of(own_saver))
         stack.enter_context(savers.with_listeners(own_saver, listeners))
         return [], Termination(functools.partial(savers.save_now, own_saver))
-    saver = checkpoints.SaveCheckpoints(config, scaffold, listeners)
+    saver = checkpoints.SaveCheckpoints(config, scaffold, listeners, model.series)
     return [saver], saver.termination
+
+
+def _check_nothing_is_written_over(model: Model, prefix: str) -> None:
+    """Checkpoints under a name of the program's own are not found without their list."""
+    own = Series(*os.path.split(prefix))
+    is_new = model.checkpoint is None and model.warm_start is None
+    if (
+        is_new
+        and os.path.normpath(own.directory) == os.path.normpath(model.config.model_dir)
+        and (paths := own.on_disk())
+    ):
+        raise ValueError(
+            f"model_dir has checkpoints but no readable list of them. To resume, call "
+            f"tf.compat.v1.train.update_checkpoint_state({own.directory!r}, {paths[-1]!r})."
+        )
 
 
 def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Scaffold) -> list[Hook]:
@@ -160,7 +181,7 @@ def predict(
 
 def _reading_sessions(model: Model, spec: EstimatorSpec) -> sessions.RestoringSessions:
     config = model.config
-    return sessions.reading_sessions(config, spec.scaffold, model.checkpoint, model.may_fall_back)
+    return sessions.reading_sessions(config, spec.scaffold, model.checkpoint, model.series)
 
 
 def _select_predictions(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from estimator_heads import compat, keras_graph
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.runner import inputs, strategies
 from estimator_heads.runner.run_config import RunConfig, cluster_of
 from estimator_heads.runner.warm_start import WarmStartSettings, warm_start
@@ -21,7 +22,7 @@ class Model:
     """What one call of an Estimator runs: a `model_fn` in one mode, from one checkpoint.
 
     Attributes:
-        may_fall_back: Whether an older checkpoint will do, should this one prove damaged.
+        series: The Estimator's checkpoints, unless the caller has asked for one in particular.
     """
 
     mode: str
@@ -29,7 +30,7 @@ class Model:
     config: RunConfig
     checkpoint: str | None
     warm_start: WarmStartSettings | None
-    may_fall_back: bool = False
+    series: Series | None = None
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:

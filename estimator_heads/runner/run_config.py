@@ -22,6 +22,7 @@ UNSET: Any = object()
 """The default of the two checkpoint intervals, for which `None` has a meaning of its own."""
 
 _Config = TypeVar("_Config", bound="RunConfig")
+_INTERVALS = ("save_checkpoints_steps", "save_checkpoints_secs")
 _NON_NEGATIVE_SETTINGS = (
     "save_summary_steps",
     "save_checkpoints_steps",
@@ -111,15 +112,8 @@ class RunConfig:
         self._cluster_of_tasks: Cluster
         self._change(cluster_of_tasks=(cluster := Cluster()))
         self._change(model_dir=one_model_dir(self._model_dir, cluster.entries.get("model_dir")))
-        steps, seconds = self.save_checkpoints_steps, self.save_checkpoints_secs
-        self._change(
-            save_checkpoints_steps=None if steps is UNSET else steps,
-            save_checkpoints_secs=seconds
-            if seconds is not UNSET
-            else 600
-            if steps is UNSET
-            else None,
-        )
+        given = {name: value for name in _INTERVALS if (value := getattr(self, name)) is not UNSET}
+        self._change(**dict.fromkeys(_INTERVALS) | (given or {"save_checkpoints_secs": 600}))
         self._settle()
         if self.session_config is None and self.train_distribute is None and cluster.device_filters:
             self._change(session_config=default_session_config(cluster.device_filters))
@@ -143,9 +137,8 @@ class RunConfig:
         if unknown := sorted(changes.keys() - names):
             raise ValueError(f"RunConfig.replace takes any of {names}, got {unknown}.")
         other = copy.copy(self)
-        intervals = dict.fromkeys(["save_checkpoints_steps", "save_checkpoints_secs"])
-        if any(changes.get(name) is not None for name in intervals):
-            other._change(**intervals)
+        if any(changes.get(name) is not None for name in _INTERVALS):
+            other._change(**dict.fromkeys(_INTERVALS))
         other._change(**changes)
         other._change(model_dir=one_model_dir(other._model_dir))
         other._settle()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from estimator_heads import compat, validation
 from estimator_heads.checkpoints import finding
 from estimator_heads.checkpoints.integrity import Depth
+from estimator_heads.checkpoints.series import Series
 from estimator_heads.hooks import Scaffold, Session
 from estimator_heads.runner import strategies
 from estimator_heads.runner.run_config import (
@@ -18,7 +19,7 @@ from estimator_heads.runner.run_config import (
     default_session_config,
     one_model_dir,
 )
-from estimator_heads.runner.warm_start import WarmStartSettings as WarmStartSettings
+from estimator_heads.runner.warm_start import WarmStartSettings as WarmStartSettings  # As released.
 from estimator_heads.type_aliases import Path
 
 _train = tf.compat.v1.train
@@ -106,8 +107,9 @@ def scaffold_for(scaffold: Scaffold, config: RunConfig) -> Scaffold:
 class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-defined]
     """Makes the first session of a training run, and another whenever a server was lost."""
 
-    def __init__(self, config: RunConfig, scaffold: Scaffold) -> None:
+    def __init__(self, config: RunConfig, scaffold: Scaffold, series: Series | None = None) -> None:
         self._config, self._scaffold = config, scaffold
+        self._series = series or Series(config.model_dir)
 
     def create_session(self) -> Session:
         config, scaffold = self._config, self._scaffold.finalize()
@@ -124,12 +126,12 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
             )
             return manager.wait_for_session(target, proto, config.session_creation_timeout_secs)
         proto = strategy.update_config_proto(proto) if strategy else proto
-        checkpoint = finding.last_whole(config.model_dir)
+        checkpoint = finding.newest_whole(self._series)
         session = RestoringSessions(
-            scaffold, target, proto, checkpoint, config.model_dir
+            scaffold, target, proto, checkpoint, self._series
         ).create_session()
         # A program's own saver hook deletes earlier runs' checkpoints only if it knows of them.
-        scaffold.saver.recover_last_checkpoints(finding.recorded(config.model_dir))
+        scaffold.saver.recover_last_checkpoints(finding.candidates(self._series))
         return session
 
 
@@ -139,7 +141,7 @@ class RestoringSessions(_train.SessionCreator):  # type: ignore[misc, name-defin
 
     Attributes:
         checkpoint: After a session is made, the one that it came from.
-        fallback_dir: Where to look for an older one if the restore finds its data damaged. The
+        fallback: Where to look for an older one if the restore finds its data damaged. The
             data then need not be read beforehand.
     """
 
@@ -147,15 +149,15 @@ class RestoringSessions(_train.SessionCreator):  # type: ignore[misc, name-defin
     target: str
     proto: tf.compat.v1.ConfigProto
     checkpoint: str | None
-    fallback_dir: str | None
+    fallback: Series | None
 
     def create_session(self) -> Session:
         try:
             return self._restore()
         except _DAMAGE:
-            if self.fallback_dir is None:
+            if self.fallback is None:
                 raise
-            older = finding.last_whole(self.fallback_dir, Depth.ALL)
+            older = finding.newest_whole(self.fallback, Depth.ALL)
             if older == self.checkpoint:
                 raise
         self.checkpoint = older
@@ -168,9 +170,8 @@ class RestoringSessions(_train.SessionCreator):  # type: ignore[misc, name-defin
 
 
 def reading_sessions(
-    config: RunConfig, scaffold: Scaffold, checkpoint: str | None, may_fall_back: bool = False
+    config: RunConfig, scaffold: Scaffold, checkpoint: str | None, fallback: Series | None
 ) -> RestoringSessions:
     """Makes the session that evaluates or predicts."""
-    target, directory = _target(config, config.evaluation_master), config.model_dir
-    fallback_dir = directory if may_fall_back and checkpoint else None
-    return RestoringSessions(scaffold, target, session_config(config), checkpoint, fallback_dir)
+    target = _target(config, config.evaluation_master)
+    return RestoringSessions(scaffold, target, session_config(config), checkpoint, fallback)

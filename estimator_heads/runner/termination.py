@@ -17,7 +17,7 @@ class Termination:
         save: Writes a checkpoint of the steps so far, and flushes the summaries.
 
     Attributes:
-        is_requested: Whether a signal is waiting.
+        is_requested: Whether a signal has come, and is being held back.
     """
 
     def __init__(self, save: Callable[[Session], None]) -> None:
@@ -25,30 +25,30 @@ class Termination:
         self._earlier_handler = signal.getsignal(signal.SIGTERM)
         # Python lets only the main thread set a handler, and cannot put back one that C has set.
         is_main = threading.current_thread() is threading.main_thread()
-        self._can_wait = is_main and self._earlier_handler not in (None, signal.SIG_IGN)
-        self._is_waiting = False
+        self._can_hold = is_main and self._earlier_handler not in (None, signal.SIG_IGN)
+        self._is_holding = False
 
     @contextlib.contextmanager
     def held_back(self, hold: bool = True) -> Iterator[None]:
         """Holds the signal back in a block or, within such a block, lets it through."""
-        was_waiting = self._is_waiting
+        was_holding = self._is_holding
         self._hold(hold)
         try:
             yield
         finally:
-            self._hold(was_waiting)
+            self._hold(was_holding)
 
     def save_and_obey(self, session: Session) -> None:
         """Ends the process if it was asked to, unless the program has a handler of its own."""
         tf.get_logger().warning("SIGTERM was received: saving before the process ends.")
         self._save(session)
-        with self.held_back(False):
-            pass
+        self._hold(False)  # That delivers the signal.
+        self._hold(True)
 
     def _hold(self, hold: bool) -> None:
-        if not self._can_wait or hold == self._is_waiting:
+        if not self._can_hold or hold == self._is_holding:
             return
-        self._is_waiting = hold
+        self._is_holding = hold
         if hold:
             self._earlier_handler = signal.signal(signal.SIGTERM, self._note)
             return

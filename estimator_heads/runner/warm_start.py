@@ -52,9 +52,22 @@ def warm_start(settings: WarmStartSettings) -> None:
     """Points the initializers of the current graph's variables at the source."""
     source, (_, chosen, vocabularies, former_names) = warm_source(settings), settings
     vocabularies = {name: _with_static_shapes(info) for name, info in (vocabularies or {}).items()}
-    _v1.train.warm_start(source, chosen, vocabularies, former_names)
+    taken = set(map(graphs.checkpoint_name, _chosen_variables(chosen)))
+    renamed = {
+        name: old for name, old in keras_graph.in_checkpoint(source).items() if name in taken
+    }
+    _v1.train.warm_start(source, chosen, vocabularies, {**renamed, **(former_names or {})})
     if isinstance(chosen, str):
         _warn_of_state_left_behind(source, chosen)
+
+
+def _chosen_variables(
+    chosen: str | Sequence[str] | Sequence[tf.Variable] | None,
+) -> list[tf.Variable]:
+    if chosen is None or isinstance(chosen, str):
+        return [] if chosen is None else list(_v1.trainable_variables(chosen))
+    found = [_v1.global_variables(each) if isinstance(each, str) else [each] for each in chosen]
+    return [variable for variables in found for variable in variables]
 
 
 def _with_static_shapes(info: tf.compat.v1.train.VocabInfo) -> tf.compat.v1.train.VocabInfo:

@@ -8,7 +8,7 @@ from estimator_heads import validation
 from estimator_heads.checkpoints import finding, finite, matching
 from estimator_heads.checkpoints.rotation import Rotation
 from estimator_heads.checkpoints.series import Series
-from estimator_heads.compat import keras_compat
+from estimator_heads.compat import keras_compat, keras_optimizers
 from estimator_heads.training import gradients, workers
 from estimator_heads.training.model import HeadModel
 from estimator_heads.type_aliases import Path, Variable
@@ -66,9 +66,9 @@ class Checkpoints:
         # Create the save counter now. A restore would create it inside the strategy's scope, where
         # that is a collective op which not every worker reaches.
         _ = self._checkpoint.save_counter
-        self._series = Series(os.fsdecode(directory), "ckpt")
+        self._series = Series(os.fsdecode(directory), "ckpt", has_times=True)
         self._series.check_is_readable("Checkpoints", "directory")
-        if latest := finding.last_whole(self._series):
+        if latest := finding.newest_whole(self._series):
             self._restore(latest)
         self._non_finite_at_the_start = self._count_non_finite()
         self.epoch, self.batch = map(int, self._position.numpy())
@@ -98,12 +98,10 @@ class Checkpoints:
             with workers.scratch_path() as path:
                 self._checkpoint.write(path)
         else:
-            self._checkpoint.write(self._series.path(number))
-            self._rotation.add(self._series.path(number))
+            self._rotation.save(number, lambda: self._checkpoint.write(self._series.path(number)))
 
     def _count_non_finite(self) -> dict[str, int]:
-        state = self._optimizer.variables
-        variables = [*self.model.weights, *(state() if callable(state) else state)]
+        variables = [*self.model.weights, *keras_optimizers.variables_of(self._optimizer)]
         named = {
             _describe(i, each): keras_compat.tf_variable(each) for i, each in enumerate(variables)
         }

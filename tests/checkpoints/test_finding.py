@@ -38,9 +38,6 @@ LOST_LISTS = {
     "zeroed": lambda file: file.write_bytes(bytes(99)),
     "empty": lambda file: file.write_bytes(b""),
     "cut short": lambda file: file.write_bytes(file.read_bytes()[:30]),
-    "one save behind": lambda file: file.write_text(
-        file.read_text().replace("-15", "-10").replace("-3", "-2")
-    ),
 }
 
 
@@ -117,6 +114,45 @@ def test_the_list_may_be_edited_to_go_back(estimator, tmp_path):
     state = tmp_path / "runner/checkpoint"
     state.write_text(state.read_text().replace("-15", "-5", 1))
     assert programs.variables(estimator.train(line_input(1))) == at_step(6)
+
+
+def test_a_list_that_is_whole_is_believed_and_nothing_else_is_written_over(estimator, tmp_path):
+    v1.train.update_checkpoint_state(estimator.model_dir, f"{estimator.model_dir}/model.ckpt-10")
+    assert estimator.evaluate(line_input(1))["global_step"] == 10
+    estimator.train(lambda: ({"x": tf.zeros([1, 1])}, tf.zeros([1, 1])), max_steps=15)
+    assert estimator.get_variable_value("w") == pytest.approx(line_weight(10))
+    (aside,) = tmp_path.glob("runner/unlisted-*-model.ckpt-15.index")
+    assert tf.train.load_variable(str(aside.with_suffix("")), "w") == pytest.approx(line_weight(15))
+
+
+def test_the_source_of_a_warm_start_may_lie_in_the_directory(runs, tmp_path):
+    for file in runs.glob("runner/model.ckpt-15.*"):
+        shutil.copy(file, tmp_path)
+    config = eh.RunConfig(tmp_path, save_checkpoints_steps=1, keep_checkpoint_max=1)
+    estimator = eh.Estimator(line_model, config=config, warm_start_from=tmp_path / "model.ckpt-15")
+    found = programs.variables(estimator.train(line_input(), max_steps=2))
+    assert found == at_step(17) | {"global_step": 2}
+    assert (tmp_path / "model.ckpt-15.index").exists()
+
+
+def test_a_programs_own_names_are_rotated_and_never_written_over(tmp_path):
+    def padding(spec):
+        return v1.train.Scaffold(saver=v1.train.Saver(max_to_keep=1, pad_step_number=True))
+
+    estimator = eh.Estimator(programs.line_with(scaffold=padding), tmp_path).train(line_input(1))
+    assert {path.stem for path in tmp_path.glob("model*")} == {"model.ckpt-00000001"}
+    (tmp_path / "checkpoint").unlink()
+    assert programs.variables(estimator) == at_step(1)
+
+    hook = v1.train.CheckpointSaverHook(f"{tmp_path}/own", 600, checkpoint_basename="own")
+    estimator = eh.Estimator(line_model, tmp_path / "own").train(line_input(1), [hook])
+    (tmp_path / "own/checkpoint").unlink()
+    with pytest.raises(ValueError, match=r"update_checkpoint_state.*own-1"):
+        estimator.train(line_input(1), [hook])
+
+
+def test_tensorflows_manager_sees_the_loops_checkpoints(runs):
+    assert len(tf.train.CheckpointManager(tf.train.Checkpoint(), runs / "loop", 3).checkpoints) == 3
 
 
 def test_a_copy_with_absolute_paths_leaves_its_original_alone(estimator, runs):

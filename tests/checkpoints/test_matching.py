@@ -113,3 +113,30 @@ def test_the_loop_saves_no_infinity(tmp_path, where):
     with pytest.raises(FloatingPointError, match="nothing was saved"):
         checkpoints.save()
     assert [path.name for path in tmp_path.glob("*.index")] == ["ckpt-1.index"]
+
+
+@pytest.mark.tf_keras
+def test_an_optimizer_needs_no_state_outside_training(tmp_path):
+    eh.Estimator(network(4, optimizer=v1.train.AdamOptimizer), tmp_path).train(line_input(1))
+    assert eh.Estimator(network(4), tmp_path).evaluate(line_input(1))["global_step"] == 1
+
+
+def test_a_running_metric_may_become_nan(tmp_path):
+    def model_fn(features, labels, mode):
+        v1.summary.scalar("mean", tf.keras.metrics.Mean()(features["x"] * np.nan))
+        return programs.line_model(features, labels, mode)
+
+    assert (
+        eh.Estimator(model_fn, tmp_path).train(line_input(2)).get_variable_value("global_step") == 2
+    )
+
+
+@pytest.mark.keras_3
+def test_a_warm_start_finds_weights_under_the_names_of_keras_2(trained, tmp_path):
+    def model_fn(features, labels, mode):
+        body = tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(4)])
+        logits = tf.reduce_sum(body(features["x"]), 1, keepdims=True)
+        return eh.RegressionHead().create_estimator_spec({}, mode, logits, labels)
+
+    found = eh.Estimator(model_fn, tmp_path, warm_start_from=trained).evaluate(line_input(1))
+    assert found["loss"] == eh.Estimator(network(4), trained).evaluate(line_input(1))["loss"]

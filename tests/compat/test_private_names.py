@@ -88,7 +88,7 @@ EVERYWHERE = [
     (lambda: v1.train.Saver([tf.Variable(1.0)]), "_var_list _reshape"),
     (lambda: tf.Variable(1.0), "_save_slice_info"),
     (tf_module("training.saving.saveable_object_util"), "op_list_to_dict"),
-    (lambda: v1.train.CheckpointSaverHook("unused", 1), "_listeners _save"),
+    (lambda: v1.train.CheckpointSaverHook("unused", 1), "_listeners _save _save_path"),
     (cross_shard, "_opt _group_assignment"),
     (tf.distribute.get_strategy, "_scale_loss_for_estimator_enabled"),
     (source_of(tf_module("distribute.collective_all_reduce_strategy")), "_std_server_started"),

@@ -66,18 +66,19 @@ def test_synchronous_workers_resume_after_a_kill(tmp_path):
             return [cluster.start("worker", i, *PROGRAM, scenario, tmp_path) for i in range(2)]
 
         workers = start()
+        reach(workers[0], tmp_path, "worker0")
         reach(workers[1], tmp_path, "worker1")
         for worker in reversed(workers):
             worker.kill()
-        assert tf.train.load_variable(model_dir, "global_step") == 3
+        assert tf.train.load_variable(model_dir, "global_step") == 4
         hold.unlink()
         for worker in start():
             worker.finish()
 
-    # Three steps were saved, worker 1 then had seven batches, and the hook allowed one more.
-    assert tf.train.load_variable(model_dir, "global_step") == 11
+    # Four steps were saved, worker 1 then had seven batches, and the hook allowed one more.
+    assert tf.train.load_variable(model_dir, "global_step") == 12
     weight = tf.train.load_variable(model_dir, "line/kernel")
-    assert weight == pytest.approx(programs.descend([[1, 2, 2]] * 11), abs=1e-5)
+    assert weight == pytest.approx(programs.descend([[1, 2, 2]] * 12), abs=1e-5)
     mean = tf.train.load_variable(model_dir, "batch_normalization/moving_mean")
     batch_mean = 1.0 if KERAS_3 else 1.5  # The chief's alone, or the mean of both workers'.
-    assert mean == pytest.approx(batch_mean * (1 - 0.5**11), abs=1e-5)
+    assert mean == pytest.approx(batch_mean * (1 - 0.5**12), abs=1e-5)

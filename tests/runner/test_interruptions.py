@@ -113,6 +113,42 @@ def test_an_export_that_was_missed_is_made_by_the_rerun(tmp_path, exports_before
     assert [name for name in names if "temp" in name or "unfinished" in name] == []
 
 
+def test_a_rerun_does_not_take_an_older_jobs_export_for_its_own(tmp_path):
+    def failing_receiver():
+        raise KeyboardInterrupt
+
+    def job(receiver, input_fn):
+        eval_spec = eh.EvalSpec(input_fn, 1, exporters=eh.FinalExporter("final", receiver))
+        estimator = eh.Estimator(line_model, tmp_path)
+        return eh.train_and_evaluate(estimator, eh.TrainSpec(input_fn, 2), eval_spec)[1][0]
+
+    job(programs.line_receiver, changing_input)
+    for file in [tmp_path / "checkpoint", *tmp_path.glob("model*")]:
+        file.unlink()
+    with pytest.raises(KeyboardInterrupt):
+        job(failing_receiver, line_input())
+    export = job(programs.line_receiver, line_input())
+    assert programs.serve(export, x=[[1.0]])["y"] == pytest.approx(line_weight(2))
+
+
+def test_a_job_that_is_killed_as_it_stops_early_trains_no_further(tmp_path):
+    class Failing(v1.train.SessionRunHook):
+        def begin(self):
+            if (tmp_path / "model.ckpt-2.index").exists():
+                raise KeyboardInterrupt
+
+    def job(hooks):
+        estimator = eh.Estimator(line_model, tmp_path, eh.RunConfig(save_checkpoints_steps=1))
+        limit = programs.line_loss(1.5)
+        stop = eh.early_stopping.stop_if_lower_hook(estimator, "loss", limit, run_every_secs=0)
+        eval_spec = eh.EvalSpec(line_input(), 1, hooks=hooks, throttle_secs=0)
+        return eh.train_and_evaluate(estimator, eh.TrainSpec(line_input(), 9, [stop]), eval_spec)
+
+    with pytest.raises(KeyboardInterrupt):
+        job([Failing()])
+    assert job([])[0]["global_step"] == 2
+
+
 class Terminate(v1.train.SessionRunHook):
     def after_run(self, run_context, run_values):
         if run_context.session.run(v1.train.get_global_step()) == 3:
@@ -188,6 +224,24 @@ def test_a_position_in_another_input_is_refused_with_the_remedy(tmp_path):
     rows_seen(tmp_path, shuffled, 1)
     with pytest.raises(ValueError, match=r"delete the files input\.ckpt-\*"):
         rows_seen(tmp_path, changing_input, 2)
+
+
+def test_a_damaged_position_starts_the_input_anew_with_a_warning(tmp_path):
+    rows_seen(tmp_path, changing_input, 1)
+    next(tmp_path.glob("input.ckpt-1.data*")).write_bytes(b"cut")
+    with pytest.warns(RuntimeWarning, match="starts anew"):
+        assert rows_seen(tmp_path, changing_input, 2) == BATCHES[0]
+
+
+def test_a_generator_is_refused_by_name(tmp_path):
+    def input_fn():
+        spec = changing_input().element_spec
+        return tf.data.Dataset.from_generator(
+            lambda: [({"x": [[1.0]]}, [[1.0]])] * 999, output_signature=spec
+        )
+
+    with pytest.raises(ValueError, match=r"from a generator cannot, got: .*Generator"):
+        rows_seen(tmp_path, input_fn, 1)
 
 
 @pytest.mark.estimator
