@@ -66,7 +66,7 @@ def mend(series: Series, restored: str | None, keep: int | None) -> list[str]:
     state = series.read_state()
     _remove_scraps(series)
     if restored is None:
-        return state.paths
+        return state.paths or series.on_disk()
     # If the list is lost, those beyond `keep` may be the ones that were to stay for good.
     known = state.paths or series.on_disk()[-int(keep) if keep else 0 :]
     deleting = state.deleting if state.saving in (None, restored) else None
