@@ -42,7 +42,8 @@ def damage_of(checkpoint: str, depth: Depth) -> str | None:
         tf.errors.OpError: A file cannot be read, which says nothing of its contents.
     """
     with contextlib.suppress(*_READ_ERRORS, OSError):
-        return _read(checkpoint, depth)
+        _read(checkpoint, depth)
+        return None
     # The reader gives one error code for a bad checksum and a denied permission. Files do not.
     with contextlib.suppress(tf.errors.NotFoundError):
         for path in files_of(checkpoint):
@@ -50,9 +51,10 @@ def damage_of(checkpoint: str, depth: Depth) -> str | None:
                 while file.read(_CHUNK_BYTES):
                     pass
     try:
-        return _read(checkpoint, depth)
+        _read(checkpoint, depth)
     except (*_READ_ERRORS, FileNotFoundError) as error:
         return str(error)
+    return None
 
 
 def note_as_whole(checkpoint: str, depth: Depth = Depth.USUAL) -> None:
@@ -60,11 +62,11 @@ def note_as_whole(checkpoint: str, depth: Depth = Depth.USUAL) -> None:
     _verified[checkpoint] = depth, _stamps(files_of(checkpoint))
 
 
-def _read(checkpoint: str, depth: Depth) -> str | None:
+def _read(checkpoint: str, depth: Depth) -> None:
     index, paths = reader(checkpoint), files_of(checkpoint)
     verified_depth, stamps = _verified.get(checkpoint, (Depth.INDEX, None))
     if stamps == _stamps(paths) and verified_depth >= depth:
-        return None
+        return
     shapes, dtypes = index.get_variable_to_shape_map(), index.get_variable_to_dtype_map()
     # A string takes at least a byte. The reader cannot give a variant, such as an iterator's state.
     sizes = {
@@ -75,12 +77,16 @@ def _read(checkpoint: str, depth: Depth) -> str | None:
     stored = sum(
         tf.io.gfile.stat(path).length for path in paths if ".data-" in path[len(checkpoint) :]
     )
-    if f"{checkpoint}.index" in paths and stored < sum(sizes.values()):
-        return f"its data has {stored:,} bytes of {sum(sizes.values()):,}"
+    if stored < sum(sizes.values()):  # It is cut short, or has only slices of some tensors.
+        depth = max(depth, Depth.USUAL)
     for name in (name for name, size in sizes.items() if size <= depth):
-        index.get_tensor(name)  # This compares the checksum.
+        try:
+            index.get_tensor(name)  # This compares the checksum.
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            # The slots of a partitioned variable may each be saved as one slice of a whole.
+            if "sufficient slices" not in str(error):
+                raise
     note_as_whole(checkpoint, depth)
-    return None
 
 
 def _stamps(paths: list[str]) -> object:

@@ -1,5 +1,6 @@
 """A checkpoint that does not fit gets a short error, and state that is not finite is not saved."""
 
+import shutil
 import traceback
 
 import numpy as np
@@ -69,6 +70,20 @@ def test_slices_of_a_variable_are_compared_as_a_whole(tmp_path):
     assert model_of(6, 3).evaluate(line_input(1))["global_step"] == 1
     with pytest.raises(ValueError, match=r"table is float32 \[6, 2\] there, and float32 \[7, 2\]"):
         model_of(7, 2).evaluate(line_input(1))
+
+
+def test_slots_that_are_saved_slice_by_slice_are_whole(tmp_path):
+    def model_fn(features, labels, mode):
+        with v1.variable_scope("linear"):
+            table = v1.get_variable("table", [6, 2], partitioner=v1.fixed_size_partitioner(2))
+            loss = tf.reduce_sum(tf.square(table))
+            step = v1.train.AdagradOptimizer(0.1).minimize(loss, v1.train.get_global_step())
+        return eh.EstimatorSpec(mode, loss=loss, train_op=step)
+
+    eh.Estimator(model_fn, tmp_path / "old").train(line_input(), steps=1)
+    estimator = eh.Estimator(model_fn, shutil.move(tmp_path / "old", tmp_path / "new"))
+    assert "linear/table/part_1/Adagrad" in estimator.get_variable_names()
+    assert estimator.train(line_input(), steps=1).evaluate(line_input(), 1)["global_step"] == 2
 
 
 def test_names_that_share_a_pattern_are_paired_by_number_or_not_at_all():
