@@ -17,7 +17,7 @@ py_library(
         srcs = ["examples/%s.py" % example],
         deps = [":estimator_heads"],
     )
-    for example in ["demo", "multi_task", "tpu_job"]
+    for example in ["demo", "multi_task", "tpu_job", "wide_and_deep"]
 ]
 
 py_library(
@@ -44,6 +44,7 @@ TESTS = {
         "keras_graph",
         "legacy",
         "metrics",
+        "models",
         "optimizers",
         "released",
         "replicated",

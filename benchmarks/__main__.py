@@ -9,7 +9,7 @@ import statistics
 import tensorflow as tf
 from absl import app, flags, logging
 
-from benchmarks import many_tasks, one_head, scaling, training
+from benchmarks import canned, many_tasks, one_head, scaling, training
 from benchmarks.race import FLOOR, OURS, spread
 
 CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
@@ -23,6 +23,7 @@ RACES = [
     one_head.top_k,
     training.runner,
     training.towers,
+    canned.wide_and_deep,
 ]
 
 

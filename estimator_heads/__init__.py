@@ -21,13 +21,30 @@ from estimator_heads.heads import (
 from estimator_heads.heads.core.penalties import l1_l2_penalty
 from estimator_heads.legacy import import_paths as _import_paths
 from estimator_heads.legacy.install import install
+from estimator_heads.legacy.old_modules import contrib
+from estimator_heads.models.baseline import BaselineClassifier, BaselineEstimator, BaselineRegressor
+from estimator_heads.models.dense_features import DenseFeatures
+from estimator_heads.models.dnn import DNNClassifier, DNNEstimator, DNNRegressor
+from estimator_heads.models.from_keras import model_to_estimator
+from estimator_heads.models.linear import LinearClassifier, LinearEstimator, LinearRegressor
+from estimator_heads.models.parsing import (
+    classifier_parse_example_spec,
+    regressor_parse_example_spec,
+)
+from estimator_heads.models.wide_and_deep import (
+    DNNLinearCombinedClassifier,
+    DNNLinearCombinedEstimator,
+    DNNLinearCombinedRegressor,
+)
 from estimator_heads.replicated.replicate import replicate_model_fn
 from estimator_heads.replicated.tower_optimizer import TowerOptimizer
 from estimator_heads.runner import early_stopping
 from estimator_heads.runner.estimator import Estimator, add_metrics
 from estimator_heads.runner.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
+from estimator_heads.runner.extra_hooks import InMemoryEvaluatorHook
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.jobs import EvalSpec, TrainSpec, train_and_evaluate
+from estimator_heads.runner.numpy_inputs import numpy_input_fn, pandas_input_fn
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.warm_start import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
@@ -38,16 +55,30 @@ from estimator_heads.tpu.check import check_tpu
 from estimator_heads.tpu.estimator import TPUEstimator
 
 __all__ = [
+    "BaselineClassifier",
+    "BaselineEstimator",
+    "BaselineRegressor",
     "BestExporter",
     "BinaryClassHead",
     "CheckpointInputPipelineHook",
+    "DNNClassifier",
+    "DNNEstimator",
+    "DNNLinearCombinedClassifier",
+    "DNNLinearCombinedEstimator",
+    "DNNLinearCombinedRegressor",
+    "DNNRegressor",
+    "DenseFeatures",
     "Estimator",
     "EstimatorSpec",
     "EvalSpec",
     "Exporter",
     "FinalExporter",
     "Head",
+    "InMemoryEvaluatorHook",
     "LatestExporter",
+    "LinearClassifier",
+    "LinearEstimator",
+    "LinearRegressor",
     "LogisticRegressionHead",
     "ModeKeys",
     "MultiClassHead",
@@ -71,11 +102,17 @@ __all__ = [
     "add_metrics",
     "check_towers",
     "check_tpu",
+    "classifier_parse_example_spec",
+    "contrib",
     "early_stopping",
     "export",
     "install",
     "l1_l2_penalty",
     "metrics",
+    "model_to_estimator",
+    "numpy_input_fn",
+    "pandas_input_fn",
+    "regressor_parse_example_spec",
     "replicate_model_fn",
     "tpu",
     "train_and_evaluate",

@@ -6,7 +6,7 @@ This module has TensorFlow's version, and its private names for devices, strateg
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -103,10 +103,10 @@ def has_kernel(op: tf.Operation, device_type: str) -> bool:
 
 
 @contextlib.contextmanager
-def tracing_for_export(root: tf.Module) -> Iterator[list[object]]:
+def tracing_for_export(layers: Sequence[tf.Module]) -> Iterator[list[object]]:
     """Traces as `tf.saved_model.save` does, where a distributed variable is a plain one.
 
-    Yields a list that ends up holding the lookup tables of `root`, and those made meanwhile.
+    Yields a list that ends up holding the lookup tables of the `layers`, and those made meanwhile.
     """
     from tensorflow.python.saved_model import save_context
     from tensorflow.python.trackable import resource
@@ -115,7 +115,9 @@ def tracing_for_export(root: tf.Module) -> Iterator[list[object]]:
     options = tf.saved_model.SaveOptions()
     with save_context.save_context(options), resource.resource_tracker_scope(tracker):
         yield tables
-    found = [*tracker.resources, *tf.train.TrackableView(root).descendants()]
+    # Keras 3 does not track the layers that another keeps in a list, so each is searched.
+    held = [each for layer in layers for each in tf.train.TrackableView(layer).descendants()]
+    found = {id(each): each for each in (*tracker.resources, *held)}.values()
     tables += [table for table in found if isinstance(table, resource.TrackableResource)]
 
 

@@ -81,6 +81,11 @@ def seen_from(op: tf.Operation, viewer: tf.Operation | None) -> tf.Operation | N
     return op
 
 
+def restore_the_name_of_tensor() -> None:
+    """tf-slim looks for `Tensor` in a private module that it has left."""
+    vars(ops).setdefault("Tensor", tf.Tensor)
+
+
 def symbolic_tensor_class() -> type:
     return cast(type, ops.SymbolicTensor)
 

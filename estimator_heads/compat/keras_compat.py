@@ -120,6 +120,19 @@ def with_autograph(method: types.MethodType) -> Function:
     return cast(Function, autograph.tf_convert(method, autograph.control_status_ctx()))
 
 
+def compile_arguments(model: tf.keras.Model) -> dict[str, object]:
+    """What `compile` was given. The public `get_compile_config` cannot give back a function."""
+    if (given := getattr(model, "_compile_config", None)) is not None:
+        return dict(given.config)
+    return {  # This is Keras 2 under v1 behaviour, which wraps a v1 optimizer.
+        "optimizer": getattr(model.optimizer, "optimizer", model.optimizer),
+        "loss": model.loss,
+        "loss_weights": model.loss_weights,
+        "metrics": model._compile_metrics,
+        "weighted_metrics": model._compile_weighted_metrics,
+    }
+
+
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     """The mask that an earlier layer has attached to a tensor."""
     return getattr(tensor, "_keras_mask", None)

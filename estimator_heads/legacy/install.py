@@ -2,48 +2,28 @@
 
 import importlib
 import sys
-import types
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat, export, tpu
-from estimator_heads.runner import early_stopping, numpy_inputs
+from estimator_heads import compat
+from estimator_heads.compat import keras_compat
+from estimator_heads.compat.patching import Function, patch
+from estimator_heads.legacy import old_modules
+from estimator_heads.models.dense_features import DenseFeatures
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 
-_OUR_NAMES = """
-    BestExporter BinaryClassHead Estimator EstimatorSpec EvalSpec Exporter FinalExporter Head
-    LatestExporter LogisticRegressionHead ModeKeys MultiClassHead MultiHead MultiLabelHead
-    PoissonRegressionHead RegressionHead RunConfig TrainSpec WarmStartSettings add_metrics
-    train_and_evaluate
-"""
-_V1_TRAIN_NAMES = """
-    CheckpointSaverHook CheckpointSaverListener FeedFnHook FinalOpsHook GlobalStepWaiterHook
-    LoggingTensorHook NanLossDuringTrainingError NanTensorHook ProfilerHook SecondOrStepTimer
-    SessionRunArgs SessionRunContext SessionRunHook SessionRunValues StepCounterHook StopAtStepHook
-    SummarySaverHook VocabInfo
-"""
-# What to use for a name that is missing, by how the name starts. The first match wins.
-_ADVICE = {
-    ("DNN", "Linear", "Baseline", "BoostedTrees", "dnn_", "linear_", "call_logit"): (
-        "There are no canned models: write a model_fn that builds the logits, and return "
-        "create_estimator_spec of a BinaryClassHead, MultiClassHead or RegressionHead."
-    ),
-    ("classifier_parse", "regressor_parse"): (
-        "Use tf.feature_column.make_parse_example_spec, and add the label's FixedLenFeature."
-    ),
-    ("pandas_input_fn",): "Use numpy_input_fn(dict(frame), labels, ...).",
-    ("InMemoryEvaluatorHook",): "Use train_and_evaluate with EvalSpec(throttle_secs=0).",
-    ("",): "TensorFlow 2.15 has the whole of tf.estimator; docs/migration.md lists what is here.",
-}
+_USE_KERAS_2 = (
+    "It needs Keras 2: install tf-keras, and run the program with `estimator-heads run` or with "
+    "TF_USE_LEGACY_KERAS=1."
+)
 
 
 def install() -> None:
-    """Provides `tf.estimator` and `tf.compat.v1.estimator`, unless TensorFlow has its own.
+    """Provides `tf.estimator` and its private import paths, unless TensorFlow has its own.
 
-    It also puts `CheckpointInputPipelineHook` back in `tf.data.experimental`.
-    Call it before the code that uses those names. Calling it again changes nothing.
+    It also puts back `tf.data.experimental.CheckpointInputPipelineHook`, `tf.keras.estimator` and,
+    on Keras 3, `tf.keras.layers.DenseFeatures`. Call it before the code that uses those names.
+    Calling it again changes nothing.
 
     Example:
         ```
@@ -51,60 +31,40 @@ def install() -> None:
         estimator = tf.estimator.Estimator(model_fn)
         ```
     """
-    if compat.HAS_ESTIMATOR or isinstance(sys.modules.get("tensorflow.estimator"), _AdvisingModule):
+    if compat.HAS_ESTIMATOR or "tensorflow.estimator" in sys.modules:
         return
-    submodules = {
-        "export": _members(export, export.__all__),
-        "experimental": _members(early_stopping, early_stopping.__all__),
-        "inputs": _members(numpy_inputs, ["numpy_input_fn"]),
-        "tpu": _members(tpu, tpu.__all__),
-    }
-    members = _members(sys.modules["estimator_heads"], _OUR_NAMES.split())
-    members |= _members(tf.compat.v1.train, _V1_TRAIN_NAMES.split())
-    for name, contents in submodules.items():
-        members[name] = _AdvisingModule(f"tensorflow.estimator.{name}", contents)
-    estimator = _AdvisingModule("tensorflow.estimator", members)
-    # `import tensorflow.compat.v1` can make another module than the attribute `tf.compat.v1`.
-    parents = [tf, tf.compat.v1, tf.compat.v2]
-    for path in ("tensorflow", "tensorflow.compat.v1", "tensorflow.compat.v2"):
-        parents.append(importlib.import_module(path))
-        sys.modules[f"{path}.estimator"] = estimator
-        sys.modules.update({f"{path}.estimator.{name}": members[name] for name in submodules})
-    for parent in parents:
-        parent.estimator = estimator
-        parent.data.experimental.CheckpointInputPipelineHook = CheckpointInputPipelineHook
-    sys.meta_path.append(_MissingNames())
+    forms = {"": (tf, "v2"), ".compat.v1": (tf.compat.v1, "v1"), ".compat.v2": (tf.compat.v2, "v2")}
+    for suffix, (attribute, form) in forms.items():
+        estimator = old_modules.provide(f"tensorflow{suffix}.estimator", form)
+        # `import tensorflow.compat.v1` can make another module than the attribute `tf.compat.v1`.
+        for parent in (attribute, importlib.import_module(f"tensorflow{suffix}")):
+            parent.estimator = estimator  # type: ignore[union-attr]
+            parent.data.experimental.CheckpointInputPipelineHook = CheckpointInputPipelineHook
+    private = old_modules.provide("tensorflow.python.estimator", "private")
+    vars(sys.modules["tensorflow.python"])["estimator"] = private
+    old_modules.provide("tensorflow_estimator", "package")
+    vars(tf)["__getattr__"] = _advise_tf1
+    for keras in (tf.keras, tf.compat.v1.keras):
+        keras.estimator = old_modules.provide("tensorflow.keras.estimator", "private.keras_lib")
+    if keras_compat.KERAS_3:
+        tf.keras.layers.DenseFeatures = DenseFeatures
+        patch(type(tf.compat.v1.layers), "__getattr__", _advise_keras_2)
 
 
-def _members(module: types.ModuleType, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in names}
+def _advise_tf1(name: str) -> None:
+    """Is asked for any name that `tensorflow` lacks."""
+    was_in_tf1 = name == "contrib" or (name[0] != "_" and hasattr(tf.compat.v1, name))
+    message = f"module 'tensorflow' has no attribute {name!r}"
+    if was_in_tf1:
+        message += ". It is TensorFlow 1's: run the program with `estimator-heads run --tf1`."
+    raise AttributeError(message)
 
 
-def _missing_name_message(name: str) -> str:
-    advice = next(text for prefixes, text in _ADVICE.items() if name.startswith(prefixes))
-    return f"The tf.estimator of estimator_heads has no {name}. {advice}"
-
-
-class _AdvisingModule(types.ModuleType):
-    """A module that answers a missing name with advice on what to use instead."""
-
-    def __init__(self, name: str, members: dict[str, Any]) -> None:
-        super().__init__(name)
-        vars(self).update(members, __all__=list(members), __path__=[])
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(_missing_name_message(name))
-
-
-class _MissingNames:
-    """An import finder that gives `from tensorflow.estimator import X` the same advice.
-
-    That statement discards the module's `AttributeError`, and goes on to look for a submodule `X`.
-    """
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> None:
-        parent, _, name = fullname.rpartition(".")
-        if isinstance(sys.modules.get(parent), _AdvisingModule):
-            raise ImportError(_missing_name_message(name))
+def _advise_keras_2(original: Function, module: object, name: str) -> object:
+    """Wraps the lookup of `tf.compat.v1.layers` and `tf.compat.v1.nn.rnn_cell`."""
+    try:
+        return original(module, name)
+    except AttributeError as error:
+        if "Keras 3" not in str(error):
+            raise
+        raise AttributeError(f"{error} {_USE_KERAS_2}") from None

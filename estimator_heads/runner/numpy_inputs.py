@@ -1,4 +1,4 @@
-"""`numpy_input_fn`: an `input_fn` for data that is already in memory."""
+"""`numpy_input_fn` and `pandas_input_fn`: an `input_fn` for data that is already in memory."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -92,6 +92,46 @@ def numpy_input_fn(
         return tensors
 
     return input_fn
+
+
+def pandas_input_fn(
+    x: Any,
+    y: Any = None,
+    batch_size: int = 128,
+    num_epochs: int | None = 1,
+    shuffle: bool | None = None,
+    queue_capacity: int | None = 1000,
+    num_threads: int = 1,
+    target_column: str = "target",
+) -> Callable[[], Any]:
+    """`numpy_input_fn`, with a feature for each column of a DataFrame.
+
+    The other arguments and the result are as there.
+
+    Args:
+        x: A pandas `DataFrame`.
+        y: A `Series` with the same index, or a `DataFrame`, which gives a dict of labels.
+        target_column: Has no effect. `tf.estimator` held the labels under this name meanwhile.
+
+    Example:
+        `estimator.train(pandas_input_fn(frame[["age", "job"]], frame["income"], shuffle=True))`
+    """
+    if not hasattr(x, "columns"):
+        raise TypeError(f"pandas_input_fn: x must be a DataFrame, got {type(x).__name__}.")
+    if y is not None and not x.index.equals(y.index):
+        raise ValueError(
+            f"pandas_input_fn: x and y must share an index, got {x.index} and {y.index}."
+        )
+    for name, column in x.items():
+        if column.to_numpy().dtype == object and column.isna().any():
+            raise ValueError(
+                f"pandas_input_fn: x[{name!r}] must be text throughout, got missing values."
+            )
+    labels = dict(y.items()) if hasattr(y, "columns") else y
+    capacity = queue_capacity or 1000
+    return numpy_input_fn(
+        dict(x.items()), labels, batch_size, num_epochs, shuffle, capacity, num_threads
+    )
 
 
 def _as_arrays(values: _Arrays) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:

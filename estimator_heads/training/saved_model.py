@@ -51,7 +51,7 @@ def export(
         raise ValueError("HeadModel: train, load or call the model before exporting it.")
     # The root holds no layers, so that loading needs neither Keras nor this library.
     root = tf.train.Checkpoint()
-    with compat.tracing_for_export(model.body) as tables:
+    with compat.tracing_for_export(keras_compat.layers_within(model.body)) as tables:
         traced, signatures = _trace(model, receiver_fn)
     root.variables = [keras_compat.tf_variable(v) for v in model.variables]
     root.tables = tables

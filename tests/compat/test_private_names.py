@@ -97,7 +97,8 @@ EVERYWHERE = [
     (layer, "_losses _flatten_layers"),
     (averaging, "_iterations _learning_rate _model_variables_moving_average _use_weight_decay"),
     (averaging, "_exclude_from_weight_decay"),
-    (compiled_model, "_jit_compile"),
+    (compiled_model, "_jit_compile _compile_config"),
+    (lambda: tf.feature_column.numeric_column("x"), "_parse_example_spec _is_v2_column"),
     (source_of(lambda: type(compiled_model()).fit), "_use_cached_eval_dataset"),
 ]
 IN_KERAS_3 = [
@@ -124,6 +125,7 @@ IN_KERAS_3 = [
     (keras_module("trainers.compile_utils"), "MetricsList"),
 ]
 IN_KERAS_2 = [
+    (source_of(keras_module("engine.training_v1")), "_compile_metrics _compile_weighted_metrics"),
     (layer, "_callable_losses _trainable_weights"),
     (scheduled, "_current_learning_rate _build_learning_rate"),
     (built(lambda: optimizers.Nadam()), "_u_product_counter"),

@@ -21,18 +21,30 @@ from tensorflow import estimator
 from tensorflow.compat.v1.estimator.tpu import TPUEstimator
 from tensorflow.estimator import Estimator, ModeKeys
 
-assert estimator is tf.estimator is v1.estimator is tf.compat.v1.estimator
+from tensorflow.python.estimator.canned import head, optimizers
+from tensorflow_estimator.python.estimator.canned.head import _Head
+import tensorflow_estimator.python.estimator.run_config as run_config
+
+assert estimator is tf.estimator and v1.estimator is tf.compat.v1.estimator
+assert estimator.DNNClassifier is eh.DNNClassifier is not v1.estimator.DNNClassifier
+assert (head._Head, run_config.RunConfig) == (_Head, eh.RunConfig)
+assert tf.keras.estimator.model_to_estimator is eh.model_to_estimator
+assert tf.data.experimental.CheckpointInputPipelineHook is eh.CheckpointInputPipelineHook
+assert tf.keras.layers.DenseFeatures is v1.keras.layers.DenseFeatures is eh.DenseFeatures
 assert (Estimator, ModeKeys, TPUEstimator) == (eh.Estimator, eh.ModeKeys, eh.TPUEstimator)
 assert estimator.export.PredictOutput is eh.export.PredictOutput
 assert estimator.MultiHead is eh.MultiHead
 assert estimator.LoggingTensorHook is v1.train.LoggingTensorHook
 assert estimator.experimental.stop_if_lower_hook is eh.early_stopping.stop_if_lower_hook
-with pytest.raises(AttributeError, match="no DNNClassifier.*write a model_fn"):
-    tf.estimator.DNNClassifier
-with pytest.raises(ImportError, match="no LinearRegressor.*write a model_fn"):
-    from tensorflow.estimator import LinearRegressor
-with pytest.raises(AttributeError, match="Use numpy_input_fn"):
-    v1.estimator.inputs.pandas_input_fn
+with pytest.raises(AttributeError, match="no BoostedTreesClassifier.*Decision Forests"):
+    tf.estimator.BoostedTreesClassifier
+with pytest.raises(ImportError, match="no LinearSDCA.*Ftrl"):
+    from tensorflow.estimator.experimental import LinearSDCA
+with pytest.raises(AttributeError, match="needs Keras 2: install tf-keras"):
+    v1.layers.dense
+for name in ("contrib", "layers"):
+    with pytest.raises(AttributeError, match="run --tf1"):
+        getattr(tf, name)
 """
 
 

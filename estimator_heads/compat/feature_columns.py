@@ -1,0 +1,54 @@
+"""What the library needs of `tf.feature_column` beyond the functions that make columns."""
+
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python.feature_column import feature_column_v2
+
+Column: TypeAlias = Any
+"""What a function of `tf.feature_column` returns. The kinds share no public class."""
+
+StateManager = tf.__internal__.feature_column.StateManager
+TransformationCache = tf.__internal__.feature_column.FeatureTransformationCache
+serialize = tf.__internal__.feature_column.serialize_feature_column
+deserialize = tf.__internal__.feature_column.deserialize_feature_column
+
+
+def is_a_column(value: object) -> bool:
+    return hasattr(type(value), "_parse_example_spec")
+
+
+def needs_the_v1_functions(column: Column) -> bool:
+    """True of `tf.compat.v1`'s shared embeddings, which only `input_layer` can compute."""
+    return not getattr(column, "_is_v2_column", False)
+
+
+def is_categorical(column: Column) -> bool:
+    return isinstance(column, feature_column_v2.CategoricalColumn)
+
+
+def is_dense(column: Column) -> bool:
+    return isinstance(column, feature_column_v2.DenseColumn)
+
+
+def is_a_plain_embedding(column: Column) -> bool:
+    """Whether this is an `embedding_column` of no sequence, whose table comes from nowhere else."""
+    if type(column) is not feature_column_v2.EmbeddingColumn or column.ckpt_to_load_from:
+        return False
+    return not isinstance(column.categorical_column, feature_column_v2.SequenceCategoricalColumn)
+
+
+def is_a_shared_embedding(column: Column) -> bool:
+    return isinstance(column, feature_column_v2.SharedEmbeddingColumn)
+
+
+def is_a_plain_identity(column: Column) -> bool:
+    """Whether a categorical column's ids are its feature's values, as they are."""
+    is_identity = type(column) is feature_column_v2.IdentityCategoricalColumn
+    return is_identity and column.default_value is None
+
+
+def parse_spec(columns: list[Column]) -> dict[str, object]:
+    is_old = any(map(needs_the_v1_functions, columns))
+    module = tf.compat.v1.feature_column if is_old else tf.feature_column
+    return dict(module.make_parse_example_spec(columns))

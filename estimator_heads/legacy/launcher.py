@@ -1,0 +1,59 @@
+"""The `estimator-heads` command, which runs an old program with no edit at all.
+
+estimator-heads run [--tf1] program.py [its arguments]
+estimator-heads run [--tf1] -m package.module [its arguments]
+"""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+
+from estimator_heads.compat import keras_compat
+from estimator_heads.legacy import tf1
+from estimator_heads.legacy.install import install
+
+_KERAS_2_SWITCH = "TF_USE_LEGACY_KERAS"
+
+
+def main() -> None:
+    options = (parser := _parser()).parse_args()
+    if not (options.module or (options.program and os.path.exists(options.program[0]))):
+        parser.error(f"run needs a program's file, or -m and a module, got {options.program[:1]}")
+    _choose_keras_2()
+    install()
+    if options.tf1:
+        tf1.pretend()
+    if options.module:
+        module, *arguments = options.module + options.program
+        sys.argv[:], sys.path[0] = [module, *arguments], os.getcwd()
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    else:
+        sys.argv[:], sys.path[0] = (
+            options.program,
+            os.path.dirname(os.path.realpath(options.program[0])),
+        )
+        runpy.run_path(options.program[0], run_name="__main__")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("estimator-heads", allow_abbrev=False)
+    run = parser.add_subparsers(required=True, metavar="run").add_parser(
+        "run", allow_abbrev=False, help="Run a tf.estimator program as python would."
+    )
+    run.add_argument(
+        "--tf1", action="store_true", help="Give it TensorFlow 1's names and behaviour."
+    )
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="A module, and its arguments."
+    )
+    run.add_argument("program", nargs=argparse.REMAINDER, help="A file, and its arguments.")
+    return parser
+
+
+def _choose_keras_2() -> None:
+    """Starts over with tf-keras, if it is installed. TensorFlow chose as it was imported."""
+    is_open = keras_compat.KERAS_3 and _KERAS_2_SWITCH not in os.environ
+    if is_open and importlib.util.find_spec("tf_keras"):
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_KERAS_2_SWITCH: "1"})

@@ -1,0 +1,43 @@
+"""Makes `import tensorflow` give TensorFlow 1: `tf.compat.v1`, its behaviour and `tf.contrib`."""
+
+import sys
+import types
+
+import tensorflow as tf
+
+from estimator_heads.compat import graph_internals
+from estimator_heads.legacy import old_modules
+
+
+class _TensorFlow1(types.ModuleType):
+    def __getattr__(self, name: str) -> object:
+        return getattr(tf.compat.v1, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(tf.compat.v1)
+
+
+def pretend() -> None:
+    """Modules that have imported TensorFlow already, as ours have, keep the real one."""
+    tf.compat.v1.disable_v2_behavior()
+    graph_internals.restore_the_name_of_tensor()
+    module = _TensorFlow1("tensorflow", tf.__doc__)
+    vars(module).update(
+        {name: getattr(tf, name) for name in ("__file__", "__path__", "__spec__", "__version__")},
+        __internal__=tf.__internal__,
+        compat=tf.compat,
+        contrib=old_modules.contrib,
+        python=sys.modules["tensorflow.python"],
+    )
+    sys.modules["tensorflow"] = module
+    # These serve `from tensorflow.train import ...` and the like.
+    for name, value in vars(sys.modules["tensorflow._api.v2.compat.v1"]).items():
+        if (
+            isinstance(value, types.ModuleType)
+            and name[0] != "_"
+            and name not in ("compat", "keras")
+        ):
+            sys.modules[f"tensorflow.{name}"] = value
+    old_modules.provide("tensorflow.contrib", "contrib")
+    if isinstance(tf.compat.v1.estimator, old_modules.OldModule):
+        old_modules.provide("tensorflow.estimator", "v1")

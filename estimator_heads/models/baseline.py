@@ -1,0 +1,85 @@
+"""The canned estimators of a constant, which ignores the features."""
+
+from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Path
+
+
+class BaselineClassifier(Canned):
+    """Classifies with a constant, which ignores the features.
+
+    Args:
+        model_dir: As for an `Estimator`.
+        n_classes: Labels are ids below this, `[batch]` or `[batch, 1]`.
+        weight_column: The name of a feature that weights each row, or its numeric column.
+        label_vocabulary: The classes' names, if labels are words.
+        optimizer: An optimizer, a function that makes one, or `Adagrad`, `Adam`, `Ftrl`,
+            `RMSProp` or `SGD`.
+        config: A `RunConfig`.
+        loss_reduction: A `Reduction`.
+
+    Example:
+        `BaselineClassifier("runs/a")`
+    """
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        n_classes: int = 2,
+        weight_column: WeightColumn | None = None,
+        label_vocabulary: Words | None = None,
+        optimizer: OptimizerOrName = "Ftrl",
+        config: RunConfig | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+    ) -> None:
+        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        self._set_up(head, {"baseline": optimizer}, model_dir, config)
+
+
+class BaselineRegressor(Canned):
+    """`BaselineClassifier`, but it predicts numbers under a squared error.
+
+    The other arguments are as there.
+
+    Args:
+        label_dimension: Labels are `[batch, label_dimension]`.
+
+    Example:
+        `BaselineRegressor("runs/a")`
+    """
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        label_dimension: int = 1,
+        weight_column: WeightColumn | None = None,
+        optimizer: OptimizerOrName = "Ftrl",
+        config: RunConfig | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+    ) -> None:
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        self._set_up(head, {"baseline": optimizer}, model_dir, config)
+
+
+class BaselineEstimator(Canned):
+    """`BaselineClassifier`, but under a head of your choice.
+
+    The other arguments are as there.
+
+    Args:
+        head: Any head, ours or a v1 one. It decides the labels, loss, metrics and predictions.
+
+    Example:
+        `BaselineEstimator(head, "runs/a")`
+    """
+
+    def __init__(
+        self,
+        head: AnyHead,
+        model_dir: Path | None = None,
+        optimizer: OptimizerOrName = "Ftrl",
+        config: RunConfig | None = None,
+    ) -> None:
+        self._set_up(head, {"baseline": optimizer}, model_dir, config)

@@ -1,0 +1,118 @@
+"""The canned estimators of a feed-forward network."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from estimator_heads.compat.feature_columns import Column
+from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
+from estimator_heads.models.networks import Activation
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Path
+
+
+class DNNClassifier(Canned):
+    """Classifies with a feed-forward network.
+
+    Args:
+        hidden_units: The width of each hidden layer.
+        feature_columns: Columns of `tf.feature_column`, which read a dict of features.
+        model_dir: As for an `Estimator`.
+        n_classes: Labels are ids below this, `[batch]` or `[batch, 1]`.
+        weight_column: The name of a feature that weights each row, or its numeric column.
+        label_vocabulary: The classes' names, if labels are words.
+        optimizer: An optimizer, a function that makes one, or `Adagrad`, `Adam`, `Ftrl`,
+            `RMSProp` or `SGD`.
+        activation_fn: Of the hidden layers.
+        dropout: The share of each hidden layer's outputs that training drops.
+        config: A `RunConfig`.
+        warm_start_from: As for an `Estimator`.
+        loss_reduction: A `Reduction`.
+        batch_norm: Whether each hidden layer ends in batch norm.
+
+    Example:
+        `DNNClassifier([64, 32], columns)`
+    """
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        model_dir: Path | None = None,
+        n_classes: int = 2,
+        weight_column: WeightColumn | None = None,
+        label_vocabulary: Words | None = None,
+        optimizer: OptimizerOrName = "Adagrad",
+        activation_fn: Activation = tf.nn.relu,
+        dropout: float | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStart = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        batch_norm: bool = False,
+    ) -> None:
+        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        deep = self._deep(feature_columns, hidden_units, activation_fn, dropout, batch_norm)
+        self._set_up(head, {"dnn": optimizer}, model_dir, config, warm_start_from, deep=deep)
+
+
+class DNNRegressor(Canned):
+    """`DNNClassifier`, but it predicts numbers under a squared error.
+
+    The other arguments are as there.
+
+    Args:
+        label_dimension: Labels are `[batch, label_dimension]`.
+
+    Example:
+        `DNNRegressor([64, 32], columns)`
+    """
+
+    def __init__(
+        self,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        model_dir: Path | None = None,
+        label_dimension: int = 1,
+        weight_column: WeightColumn | None = None,
+        optimizer: OptimizerOrName = "Adagrad",
+        activation_fn: Activation = tf.nn.relu,
+        dropout: float | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStart = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        batch_norm: bool = False,
+    ) -> None:
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        deep = self._deep(feature_columns, hidden_units, activation_fn, dropout, batch_norm)
+        self._set_up(head, {"dnn": optimizer}, model_dir, config, warm_start_from, deep=deep)
+
+
+class DNNEstimator(Canned):
+    """`DNNClassifier`, but under a head of your choice.
+
+    The other arguments are as there.
+
+    Args:
+        head: Any head, ours or a v1 one. It decides the labels, loss, metrics and predictions.
+
+    Example:
+        `DNNEstimator(head, [64, 32], columns)`
+    """
+
+    def __init__(
+        self,
+        head: AnyHead,
+        hidden_units: Sequence[int],
+        feature_columns: Iterable[Column],
+        model_dir: Path | None = None,
+        optimizer: OptimizerOrName = "Adagrad",
+        activation_fn: Activation = tf.nn.relu,
+        dropout: float | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStart = None,
+        batch_norm: bool = False,
+    ) -> None:
+        deep = self._deep(feature_columns, hidden_units, activation_fn, dropout, batch_norm)
+        self._set_up(head, {"dnn": optimizer}, model_dir, config, warm_start_from, deep=deep)

@@ -1,0 +1,140 @@
+"""The canned estimators of a linear model and a network, whose logits are added."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from estimator_heads.compat.feature_columns import Column
+from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
+from estimator_heads.models.networks import Activation
+from estimator_heads.runner.run_config import RunConfig
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Path
+
+
+class DNNLinearCombinedClassifier(Canned):
+    """Classifies with a linear model and a network, whose logits are added.
+
+    Args:
+        model_dir: As for an `Estimator`.
+        linear_feature_columns: The wide part's columns, of any kind.
+        linear_optimizer: The wide part's: an optimizer, a function that makes one, or a name.
+        dnn_feature_columns: The deep part's columns, which must be dense.
+        dnn_optimizer: The deep part's.
+        dnn_hidden_units: The width of each hidden layer.
+        dnn_activation_fn: Of the hidden layers.
+        dnn_dropout: The share of each hidden layer's outputs that training drops.
+        n_classes: Labels are ids below this, `[batch]` or `[batch, 1]`.
+        weight_column: The name of a feature that weights each row, or its numeric column.
+        label_vocabulary: The classes' names, if labels are words.
+        config: A `RunConfig`.
+        warm_start_from: As for an `Estimator`.
+        loss_reduction: A `Reduction`.
+        batch_norm: Whether each hidden layer ends in batch norm.
+        linear_sparse_combiner: How the weights of a row's ids combine: `sum`, `mean` or `sqrtn`.
+
+    Example:
+        `DNNLinearCombinedClassifier("runs/a", wide, "Ftrl", deep, "Adam", [64])`
+    """
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: OptimizerOrName = "Ftrl",
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: OptimizerOrName = "Adagrad",
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = tf.nn.relu,
+        dnn_dropout: float | None = None,
+        n_classes: int = 2,
+        weight_column: WeightColumn | None = None,
+        label_vocabulary: Words | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStart = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+    ) -> None:
+        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        deep = self._deep(
+            dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
+        )
+        wide = self._wide(linear_feature_columns, linear_sparse_combiner)
+        optimizers = {"dnn": dnn_optimizer, "linear": linear_optimizer}
+        self._set_up(head, optimizers, model_dir, config, warm_start_from, deep=deep, wide=wide)
+
+
+class DNNLinearCombinedRegressor(Canned):
+    """`DNNLinearCombinedClassifier`, but it predicts numbers under a squared error.
+
+    The other arguments are as there.
+
+    Args:
+        label_dimension: Labels are `[batch, label_dimension]`.
+
+    Example:
+        `DNNLinearCombinedRegressor("runs/a", wide, "Ftrl", deep, "Adam", [64])`
+    """
+
+    def __init__(
+        self,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: OptimizerOrName = "Ftrl",
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: OptimizerOrName = "Adagrad",
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = tf.nn.relu,
+        dnn_dropout: float | None = None,
+        label_dimension: int = 1,
+        weight_column: WeightColumn | None = None,
+        config: RunConfig | None = None,
+        warm_start_from: WarmStart = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+    ) -> None:
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        deep = self._deep(
+            dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
+        )
+        wide = self._wide(linear_feature_columns, linear_sparse_combiner)
+        optimizers = {"dnn": dnn_optimizer, "linear": linear_optimizer}
+        self._set_up(head, optimizers, model_dir, config, warm_start_from, deep=deep, wide=wide)
+
+
+class DNNLinearCombinedEstimator(Canned):
+    """`DNNLinearCombinedClassifier`, but under a head of your choice.
+
+    The other arguments are as there.
+
+    Args:
+        head: Any head, ours or a v1 one. It decides the labels, loss, metrics and predictions.
+
+    Example:
+        `DNNLinearCombinedEstimator(head, "runs/a", wide, "Ftrl", deep, "Adam", [64])`
+    """
+
+    def __init__(
+        self,
+        head: AnyHead,
+        model_dir: Path | None = None,
+        linear_feature_columns: Iterable[Column] | None = None,
+        linear_optimizer: OptimizerOrName = "Ftrl",
+        dnn_feature_columns: Iterable[Column] | None = None,
+        dnn_optimizer: OptimizerOrName = "Adagrad",
+        dnn_hidden_units: Sequence[int] | None = None,
+        dnn_activation_fn: Activation = tf.nn.relu,
+        dnn_dropout: float | None = None,
+        config: RunConfig | None = None,
+        batch_norm: bool = False,
+        linear_sparse_combiner: str = "sum",
+    ) -> None:
+        deep = self._deep(
+            dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
+        )
+        wide = self._wide(linear_feature_columns, linear_sparse_combiner)
+        optimizers = {"dnn": dnn_optimizer, "linear": linear_optimizer}
+        self._set_up(head, optimizers, model_dir, config, deep=deep, wide=wide)

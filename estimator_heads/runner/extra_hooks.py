@@ -1,0 +1,105 @@
+"""Two small hooks of `tf.estimator.experimental`."""
+
+import functools
+import time
+
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.checkpoints import finding, series
+from estimator_heads.hooks import Coordinator, RunContext, RunValues, Session
+from estimator_heads.runner.estimator import Estimator
+from estimator_heads.runner.inputs import InputFn
+from estimator_heads.specs.estimator_spec import Hooks
+from estimator_heads.type_aliases import Hook
+
+
+class InMemoryEvaluatorHook(Hook):  # type: ignore[misc]
+    """Evaluates the weights of the training session: at its start, every few steps and at its end.
+
+    They are handed over through `ram://`, so no checkpoint is needed and none is written.
+
+    Args:
+        estimator: The one that will train with the hook, on one machine.
+        input_fn: Gives the batches to evaluate.
+        steps: How many batches. `None` evaluates until the input ends.
+        hooks: For evaluation.
+        name: As for `Estimator.evaluate`.
+        every_n_iter: How many training steps lie between two evaluations.
+
+    Example:
+        `estimator.train(input_fn, [InMemoryEvaluatorHook(estimator, held_out_fn)])`
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Hooks = None,
+        name: str | None = None,
+        every_n_iter: int = 100,
+    ) -> None:
+        owner, config = type(self).__name__, estimator.config
+        self._every = validation.count(owner, "every_n_iter", every_n_iter, 1)
+        if config.num_ps_replicas or config.num_worker_replicas > 1:
+            raise ValueError(f"{owner} works on one machine, got a cluster. Use an evaluator task.")
+        self._evaluate = functools.partial(estimator.evaluate, input_fn, steps, hooks, name=name)
+
+    def begin(self) -> None:
+        self._saver, self._steps = tf.compat.v1.train.Saver(), 0
+
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
+        self.end(session)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        self._steps += 1
+        if self._steps % self._every == 0:
+            self.end(run_context.session)
+
+    def end(self, session: Session) -> None:
+        prefix = f"ram://evaluation-{id(self)}/model"
+        path = self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
+        try:
+            self._evaluate(path)
+        finally:
+            for file in series.files_of(path):
+                tf.io.gfile.remove(file)
+
+
+def make_stop_at_checkpoint_step_hook(
+    estimator: Estimator, last_step: int, wait_after_file_check_secs: float = 30
+) -> Hook:
+    """Stops the chief at a step, and the other workers once the chief has saved that step.
+
+    Args:
+        estimator: The one that will train with the hook.
+        last_step: The global step at which to stop.
+        wait_after_file_check_secs: How long a worker that has reached it waits between two looks.
+
+    Returns:
+        A hook for `Estimator.train` or `TrainSpec`.
+
+    Example:
+        `TrainSpec(input_fn, hooks=[make_stop_at_checkpoint_step_hook(estimator, 1000)])`
+    """
+    if estimator.config.is_chief:
+        return tf.compat.v1.train.StopAtStepHook(last_step=last_step)
+    return _StopOnceSaved(estimator, last_step, wait_after_file_check_secs)
+
+
+class _StopOnceSaved(Hook):  # type: ignore[misc]
+    def __init__(self, estimator: Estimator, last_step: int, wait_secs: float) -> None:
+        self._estimator, self._last_step, self._wait_secs = estimator, last_step, wait_secs
+
+    def before_run(self, run_context: RunContext) -> tf.compat.v1.train.SessionRunArgs:
+        step = tf.compat.v1.train.get_global_step(run_context.session.graph)
+        return tf.compat.v1.train.SessionRunArgs(step)
+
+    def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
+        if run_values.results + 1 < self._last_step:
+            return
+        if finding.step_of(self._estimator.latest_checkpoint()) >= self._last_step:
+            run_context.request_stop()
+        else:
+            time.sleep(self._wait_secs)

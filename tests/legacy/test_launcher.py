@@ -1,0 +1,66 @@
+"""The `estimator-heads` command, on programs that know nothing of this library."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.stacks import child_environment
+
+pytestmark = pytest.mark.slow
+
+TF1_PROGRAM = """
+import sys
+import tensorflow as tf
+from tensorflow.contrib import tpu
+from tensorflow.contrib.tpu.python.tpu import tpu_config
+from tensorflow.contrib.training.python.training.hparam import HParams
+from tensorflow.python.estimator.canned import head as head_lib
+import neighbour
+
+tf.flags.DEFINE_integer("steps", 0, "")
+
+def model_fn(features, labels, mode, params):
+    logits = tf.layers.dense(features, 1, use_bias=False, kernel_initializer=tf.zeros_initializer())
+    optimizer = tf.train.GradientDescentOptimizer(params.rate)
+    return head_lib._regression_head().create_estimator_spec({}, mode, logits, labels, optimizer)
+
+def input_fn(params):
+    rows = tf.data.Dataset.from_tensors(1.0).repeat()
+    return rows.apply(tf.contrib.data.map_and_batch(lambda x: ([x], [x]), params.batch_size))
+
+def main(_):
+    assert not tf.executing_eagerly() and tf.estimator is tf.compat.v1.estimator
+    estimator = tpu.TPUEstimator(
+        model_fn, None, tpu_config.RunConfig(), HParams(rate=neighbour.RATE), False, 2
+    )
+    estimator.train(input_fn, steps=tf.flags.FLAGS.steps)
+    print("weight", round(estimator.get_variable_value("dense/kernel").item(), 4))
+    sys.exit(3)
+
+if __name__ == "__main__":
+    tf.app.run()
+"""
+
+
+def launch(directory, *arguments, **variables):
+    command = [sys.executable, "-m", "estimator_heads", "run", *arguments]
+    environment = child_environment(**variables)
+    return subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
+
+
+def test_a_tensorflow_1_program_runs_with_its_flags_and_exit_status(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/train.py").write_text(TF1_PROGRAM)
+    (tmp_path / "job/neighbour.py").write_text("RATE = 0.1")
+    ended = launch(tmp_path, "--tf1", "job/train.py", "--steps", "2")
+    assert (ended.returncode, ended.stdout) == (3, "weight 0.64\n"), ended.stderr[-3000:]
+
+
+@pytest.mark.no_estimator
+def test_a_module_gets_every_argument_and_may_keep_keras_3(tmp_path):
+    program = "import sys, tensorflow as tf;"
+    program += "print(sys.argv[1:], hasattr(tf.keras, 'ops'), tf.estimator.ModeKeys.EVAL)"
+    (tmp_path / "task.py").write_text(program)
+    ended = launch(tmp_path, "-m", "task", "--tf1", "-m", "--", "a b", TF_USE_LEGACY_KERAS="0")
+    assert ended.stdout == "['--tf1', '-m', '--', 'a b'] True eval\n", ended.stderr[-3000:]
