@@ -27,11 +27,10 @@ def assert_same(tmp_path):
         early_stopping=tf.estimator.experimental,
         numpy_input_fn=v1.estimator.inputs.numpy_input_fn,
     )
-    ours = types.SimpleNamespace(**vars(eh), numpy_input_fn=eh.runner.inputs.numpy_input_fn)
 
     def check(program, may_raise=False):
         outcomes = []
-        for library in (ours, theirs):
+        for library in (eh, theirs):
             try:
                 outcomes.append(program(library, tempfile.mkdtemp(dir=tmp_path)))
             except (TypeError, ValueError) as error:
