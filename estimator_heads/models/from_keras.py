@@ -21,6 +21,7 @@ from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.type_aliases import Features, KerasMetric, Labels, Path
 
+_ByOutput = Mapping[str, tf.Tensor]
 _OWNER = "model_to_estimator"
 _SHORT_NAMES = {
     "acc": "Accuracy",
@@ -42,7 +43,8 @@ def model_to_estimator(
 ) -> Estimator:
     """Makes an Estimator of a Keras model, its losses, metrics and optimizer, and its weights.
 
-    Features and labels are one tensor each, or dicts by the names of its inputs and outputs.
+    Features and labels are one tensor each, or dicts by the names of its inputs and outputs. To
+    weight the rows, give `{"features": ..., "sample_weights": ...}` as the features.
 
     Args:
         keras_model: Compiled, and sequential or functional.
@@ -94,10 +96,9 @@ class _KerasModel:
     output_kinds: Mapping[str, Any]
 
     def __call__(self, features: Features, labels: Labels, mode: str) -> EstimatorSpec:
-        if isinstance(features, Mapping) and "sample_weights" in features:
-            raise ValueError(
-                f"{_OWNER}: sample_weights are not supported. Use a head's weight_column."
-            )
+        row_weights = None
+        if isinstance(features, Mapping) and set(features) == {"features", "sample_weights"}:
+            features, row_weights = features["features"], features["sample_weights"]
         model = self._new_model()
         outputs = model(inputs := _inputs_of(model, features), training=mode == ModeKeys.TRAIN)
         if not isinstance(outputs, Mapping):
@@ -109,12 +110,13 @@ class _KerasModel:
             return EstimatorSpec(mode, outputs, export_outputs=default | signatures)
         given = _by_output("labels", labels, list(outputs))
         targets = {name: _aligned(label, outputs[name]) for name, label in given.items()}
+        weights = _by_output("sample_weights", row_weights, list(outputs))
         with tf.keras.utils.custom_object_scope(self.custom_objects):
-            loss = tf.add_n(
-                [*self._losses(targets, outputs), *map(tf.reduce_sum, _penalties(model, inputs))]
-            )
+            penalties = map(tf.reduce_sum, _penalties(model, inputs))
+            loss = tf.add_n([*self._losses(targets, outputs, weights), *penalties])
             if mode == ModeKeys.EVAL:
-                return EstimatorSpec(mode, outputs, loss, None, self._metrics(targets, outputs))
+                metrics = self._metrics(targets, outputs, weights)
+                return EstimatorSpec(mode, outputs, loss, eval_metric_ops=metrics)
         optimizer = self.compiled["optimizer"]
         optimizer = tf.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
         step = train_op(_OWNER, loss, Training(optimizer, None, None, None), [])
@@ -141,29 +143,45 @@ class _KerasModel:
         return model
 
     def _losses(
-        self, targets: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]
+        self, targets: _ByOutput, outputs: _ByOutput, weights: _ByOutput
     ) -> list[tf.Tensor]:
         losses = _by_output("loss", self.compiled["loss"], list(outputs))
         factors = _by_output("loss_weights", self.compiled["loss_weights"] or 1.0, list(outputs))
         return [
-            factors.get(name, 1.0)
-            * tf.reduce_mean(tf.keras.losses.get(loss)(targets[name], outputs[name]))
+            factors.get(name, 1.0) * _loss(loss, targets[name], outputs[name], weights.get(name))
             for name, loss in losses.items()
             if loss is not None
         ]
 
     def _metrics(
-        self, targets: Mapping[str, tf.Tensor], outputs: Mapping[str, tf.Tensor]
+        self, targets: _ByOutput, outputs: _ByOutput, weights: _ByOutput
     ) -> dict[str, KerasMetric]:
         found = {}
-        for argument in ("metrics", "weighted_metrics"):
+        for argument, used_weights in (("metrics", {}), ("weighted_metrics", weights)):
             for name, entry in _metrics_by_output(self.compiled[argument], list(outputs)):
                 metric = _new_metric(entry, targets[name], outputs[name])
-                metric.update_state(targets[name], outputs[name])
+                metric.update_state(targets[name], outputs[name], used_weights.get(name))
                 key = entry if isinstance(entry, str) else metric.name
-                key = key if len(outputs) == 1 else f"{name}_{key}"
-                found[self.metric_names.get(key, key)] = metric
-        return found
+                prefix = "" if len(outputs) == 1 else f"{name}_"
+                is_taken = prefix + key in found
+                found[f"{prefix}weighted_{key}" if is_taken else prefix + key] = metric
+        return {self.metric_names.get(key, key): metric for key, metric in found.items()}
+
+
+def _loss(
+    entry: object, labels: tf.Tensor, output: tf.Tensor, weights: tf.Tensor | None
+) -> tf.Tensor:
+    """One output's loss. A loss object reduces by itself, and a function's values are averaged."""
+    loss = tf.keras.losses.get(entry)
+    if isinstance(loss, tf.keras.losses.Loss):
+        return tf.reduce_mean(loss(labels, output, weights))
+    values = loss(labels, output)
+    if weights is None:
+        return tf.reduce_mean(values)
+    # The weights' axes are the first of the values', with or without a last axis of 1.
+    shape = tf.concat([tf.shape(weights), tf.ones([tf.rank(values)], tf.int32)], 0)
+    weights = tf.reshape(tf.cast(weights, values.dtype), shape[: tf.rank(values)])
+    return tf.reduce_mean(values * weights)
 
 
 def _metrics_by_output(given: Any, names: Sequence[str]) -> Iterator[tuple[str, Any]]:

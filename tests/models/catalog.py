@@ -140,6 +140,11 @@ def estimator_of(libraries, name, directory, **more):
     return getattr(libraries[form], kind)(model_dir=str(directory), **arguments(form), **more)
 
 
+def partitioned(directory):
+    """Wide and deep, with each table in two slices."""
+    return estimator_of(OURS, "v1-combined", directory)
+
+
 if __name__ == "__main__":
     estimators = {name: estimator_of(OURS, name, f"{sys.argv[1]}/{name}") for name in sys.argv[2:]}
     results = {

@@ -58,3 +58,27 @@ def test_it_trains_evaluates_and_predicts_as_keras_does(tmp_path, make):
     expected = model.evaluate(x, y, return_dict=True, verbose=0)
     expected = {key: value for key, value in expected.items() if not key.endswith("_loss")}
     assert results == pytest.approx(expected | {"global_step": 2}, rel=1e-4)
+
+
+@pytest.mark.parametrize("loss", ["mse", keras.losses.MeanAbsoluteError(), squared])
+def test_sample_weights_reach_the_loss_and_the_weighted_metrics(tmp_path, loss):
+    def compiled():
+        dense = layers.Dense(2, "softmax", kernel_initializer=keras.initializers.Identity())
+        model = keras.Sequential([keras.Input([2]), dense])
+        model.compile("sgd", loss, metrics=["mae", "crossentropy"], weighted_metrics=["mae"])
+        return model
+
+    labels, weights = np.float32(np.eye(2)[[0, 1, 1, 0, 1, 0]]), np.arange(6, dtype=np.float32)
+    batch = {"features": X, "sample_weights": weights}, labels
+    estimator = eh.model_to_estimator(compiled(), model_dir=tmp_path)
+    results = estimator.evaluate(lambda: tf.data.Dataset.from_tensors(batch))
+    shares = np.exp(X) / np.exp(X).sum(1, keepdims=True)
+    errors = np.abs(shares - labels).mean(1)  # Both columns are equally far off.
+    expected = {
+        "loss": np.mean(weights * errors ** (2 if loss in ("mse", squared) else 1)),
+        "mae": errors.mean(),
+        "weighted_mae": np.average(errors, weights=weights),
+        "crossentropy": -np.log(shares[labels > 0]).mean(),
+        "global_step": 0,
+    }
+    assert_close(results, expected)

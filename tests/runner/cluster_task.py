@@ -12,9 +12,10 @@ v1 = tf.compat.v1
 scenario, directory = sys.argv[1], Path(sys.argv[2])
 if scenario == "synchronous_graph":
     v1.disable_eager_execution()
-strategy = tf.distribute.MultiWorkerMirroredStrategy() if scenario != "asynchronous" else None
+strategy = tf.distribute.MultiWorkerMirroredStrategy() if scenario.startswith("sync") else None
 
 import estimator_heads as eh  # noqa: E402  A strategy must be made before any op.
+from tests.models import catalog  # noqa: E402
 from tests.runner import programs  # noqa: E402
 
 
@@ -89,4 +90,10 @@ def asynchronous():
     endless.train(programs.line_input(), [stop, Pause(f"endless-{config.task_type}", 0)])
 
 
-synchronous() if strategy else asynchronous()
+def canned():
+    estimator = catalog.partitioned(directory / "model")
+    spec = eh.TrainSpec(catalog.input_fn, 3)
+    eh.train_and_evaluate(estimator, spec, eh.EvalSpec(catalog.input_fn))
+
+
+{"asynchronous": asynchronous, "canned": canned}.get(scenario, synchronous)()

@@ -1,11 +1,14 @@
 """`TF_CONFIG` clusters of real processes."""
 
 import json
+import shutil
 
 import pytest
 import tensorflow as tf
 
 from tests.clusters import Cluster
+from tests.graphs import assert_close
+from tests.models import catalog
 from tests.runner import programs
 from tests.stacks import HAS_ESTIMATOR, KERAS_3
 
@@ -52,6 +55,20 @@ def test_parameter_server_cluster_survives_a_killed_worker(tmp_path):
     weight = programs.serve(evaluated["export"], x=[[1.0]])["y"].item()
     assert programs.line_weight(38) < weight < 2
     assert evaluated["results"]["loss"] == pytest.approx(5 * (2 - weight) ** 2, rel=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.no_estimator
+def test_a_canned_model_on_two_parameter_servers_equals_one_process(tmp_path):
+    alone = catalog.partitioned(tmp_path / "alone").train(catalog.input_fn, steps=1)
+    shutil.copytree(alone.model_dir, tmp_path / "model")
+    with Cluster(tmp_path, chief=1, ps=2) as cluster:
+        for index in range(2):
+            cluster.start("ps", index, *PROGRAM, "canned", tmp_path)
+        cluster.start("chief", 0, *PROGRAM, "canned", tmp_path).finish()
+    assert "/job:ps/task:1" in (tmp_path / "model" / "graph.pbtxt").read_text()
+    expected = programs.variables(alone.train(catalog.input_fn, steps=2))
+    assert_close(programs.variables(catalog.partitioned(tmp_path / "model")), expected)
 
 
 @pytest.mark.slow
