@@ -1,6 +1,9 @@
 # Each target builds the virtual environments that it needs.
 PYTHON ?= python3
 VENVS ?= .venv
+# pip leaves compiling to the first import. Without that cache, each of the tests' many processes
+# would compile TensorFlow again.
+unexport PYTHONDONTWRITEBYTECODE
 
 CURRENT := $(VENVS)/current
 ESTIMATOR := $(VENVS)/estimator
