@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads.heads.core import arguments, tensors
+from estimator_heads.heads.core import arguments, softmax, tensors
 from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, Words
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
@@ -111,13 +111,7 @@ class MultiClassHead(Classifier):
         return tf.reduce_sum(labels * self._class_weights, 1, keepdims=True)
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        # TensorFlow's fused cross entropy computes the gradient too, at four times the cost.
-        log_probabilities = tf.nn.log_softmax(logits)
-        if labels.dtype.is_integer:
-            rows = tf.range(tf.shape(labels, tf.int64)[0])
-            return -tf.gather_nd(log_probabilities, tf.stack([rows[:, None], labels], -1))
-        # A class ruled out by a logit of -inf costs nothing while its label is 0.
-        return -tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, labels), 1, keepdims=True)
+        return softmax.cross_entropy(labels, logits)
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
         if self._top_k is None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import validation
+from estimator_heads import placement, validation
 from estimator_heads.heads.core import arguments, checks, label_sets, sigmoid, tables, tensors
 from estimator_heads.heads.core.aliases import (
     LossFunction,
@@ -116,10 +116,11 @@ class MultiLabelHead(Classifier):
         labels = label_sets.as_sets(self._owner, labels)
         if isinstance(labels, tf.Tensor):
             return labels
-        given = [tensors.as_floats(self._owner, "weights", w) for w in weights if w is not None]
-        zeros = [tf.reshape(tf.equal(factor, 0.0), [-1]) for factor in given]
-        masked = tf.reduce_any(zeros, 0) if zeros else None
-        return label_sets.multi_hot(labels, self.vocabulary, masked, Checks(self._owner))
+        with placement.on_the_host():
+            given = [tensors.as_floats(self._owner, "weights", w) for w in weights if w is not None]
+            zeros = [tf.reshape(tf.equal(factor, 0.0), [-1]) for factor in given]
+            masked = tf.reduce_any(zeros, 0) if zeros else None
+            return label_sets.multi_hot(labels, self.vocabulary, masked, Checks(self._owner))
 
     def training_labels(self, labels: tf.Tensor) -> tf.Tensor:
         return sigmoid.smoothed(labels, self._smoothing)

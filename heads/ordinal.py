@@ -8,6 +8,7 @@ from estimator_heads.heads.core.aliases import LossFunction, Predictions, Weight
 from estimator_heads.heads.multi_class import MultiClassHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.classes import RankError
+from estimator_heads.picking import beside_each_column
 from estimator_heads.specs.modes import Reduction
 
 
@@ -75,7 +76,13 @@ class OrdinalHead(MultiClassHead):
         return tf.exp(_log_probabilities(logits))
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return super().unreduced_loss(labels, _log_probabilities(logits))
+        if not labels.dtype.is_integer:
+            return super().unreduced_loss(labels, _log_probabilities(logits))
+        # A row passes each class below its label, and stops at that one.
+        label, classes = beside_each_column(labels, logits)
+        costs = tf.nn.softplus(tf.where(classes < label, -logits, logits))
+        counted = (classes <= label) | tf.math.is_nan(logits)
+        return tf.reduce_sum(tf.where(counted, costs, 0.0), 1, keepdims=True)
 
     def _logits_for_keras_loss(self, logits: tf.Tensor) -> tf.Tensor:
         return _log_probabilities(logits)

@@ -258,11 +258,11 @@ class Tower(replicas.Replicas):
     def gather(self, sums: Packed) -> Packed | None:
         if (packs := self.exchange("metric", sums)) is None:
             return None
-        if self._covers_the_batch(sums.values):
+        if self._covers_the_batch(sums.dense):
             return sums
         with self.towers.merging():
             pairs = zip(self.towers.shards, packs, strict=True)
-            return concatenate([Packed(p.cells, s.unless_borrowed(p.values)) for s, p in pairs])
+            return concatenate([pack.with_each_sum(shard.unless_borrowed) for shard, pack in pairs])
 
     def merge_metric(
         self, variables: Sequence[tf.Variable], updates: Sequence[tf.Operation]

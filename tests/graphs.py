@@ -63,6 +63,25 @@ def placeholders(values, shape=lambda shape: [None, *shape[1:]]):
     )
 
 
+def cut_at_run_time(function):
+    """Compiles a function of batches with XLA, which learns their size only when it runs.
+
+    That is how `TPUStrategy` hands over a short batch. Here the padding repeats the first rows.
+    """
+
+    def call(*batch):
+        rows = len(tf.nest.flatten(batch)[0])
+        padded = tf.nest.map_structure(lambda x: tf.concat([x, x[:3]], 0), batch)
+
+        @tf.function(jit_compile=True, autograph=False)
+        def compiled(padded, is_real):
+            return function(*tf.nest.map_structure(lambda x: tf.boolean_mask(x, is_real), padded))
+
+        return compiled(padded, tf.range(len(tf.nest.flatten(padded)[0])) < rows)
+
+    return call
+
+
 def variables(opened):
     """The values of all that a checkpoint would hold."""
     return opened.run({variable.op.name: variable for variable in v1.global_variables()})

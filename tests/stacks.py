@@ -7,6 +7,8 @@ import tensorflow as tf
 
 HAS_ESTIMATOR = tf.__version__.startswith("2.15.")
 KERAS_3 = hasattr(tf.keras, "ops")
+# Towers refuse Keras's metrics on these, as docs/migration.md says.
+KERAS_3_6_OR_7 = KERAS_3 and tf.keras.version().startswith(("3.6.", "3.7."))
 LOGICAL_CPUS = 4
 ROOT = Path(__file__).absolute().parents[1]
 

@@ -116,7 +116,7 @@ class StrategyReplicas(Replicas):
         return _mark_as_a_share(penalty * self.share)
 
     def gather(self, sums: Packed) -> Packed | None:
-        return Packed(sums.cells, _counted_once(sums.values, self.count))
+        return sums.with_each_sum(lambda part: _counted_once(part, self.count))
 
     def whole_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return sum_over_replicas(loss)
@@ -147,7 +147,7 @@ class TpuShards(Replicas):
         return joining.join_by_adding(tf.convert_to_tensor(tensor), self.index, self.count, total)
 
     def gather(self, sums: Packed) -> Packed | None:
-        return Packed(sums.cells, _counted_once(sums.values, self.count))
+        return sums.with_each_sum(lambda part: _counted_once(part, self.count))
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
         total = tf.compat.v1.tpu.cross_replica_sum

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, placement
 from estimator_heads.metrics.layout import Layout, Packed
+from estimator_heads.type_aliases import TensorLike
 
 _GraphKeys = tf.compat.v1.GraphKeys
-_SMALLEST_HISTOGRAM = 64  # A shorter vector holds only scalars, which are cheap to scatter.
 
 
 class Accumulator:
@@ -48,33 +49,62 @@ class Accumulator:
         elif self._compensated:
             update = self._add_compensated(sums)
         else:
-            update = self._add_float64(*sums)
+            update = self._add_float64(sums)
         if self._changes is None:
             self.updates.append(update)
         else:
             self._changes.assign_add(1, read_value=False)
 
-    def _add_float64(self, cells: tf.Tensor, values: tf.Tensor) -> Any:
-        """Scatters as few values as it can: at some 60 ns each, they dominate an update."""
-        size, handle = self.layout.size, self.variable.handle
-        if compat.in_xla() or size < _SMALLEST_HISTOGRAM:
-            cells = tf.expand_dims(cells, 1)
-        elif (values.shape[0] or 0) >= size // 4:
-            # With this many values it is faster to write out the whole vector.
-            weights = tf.cast(values, tf.float64)
-            totals = tf.raw_ops.DenseBincount(input=cells, size=size, weights=weights)
+    def _add_float64(self, sums: Packed) -> tf.Operation | None:
+        update = None if sums.dense is None else self._add_dense(_total(sums.dense, tf.float64))
+        if sums.cells is None:
+            return update
+        with tf.control_dependencies([] if update is None else [update]):
+            return self._add_sparse(sums.cells, sums.values)
+
+    def _add_dense(self, totals: tf.Tensor) -> tf.Operation | None:
+        """Adds to the start of the vector, and leaves any histogram behind it untouched."""
+        count, handle = totals.shape[0], self.variable.handle
+        if count == self.layout.size:
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
-        else:  # With hard labels, half of a histogram's values are 0 and can be skipped.
-            kept = tf.where(values)
-            cells, values = tf.gather(cells, kept), tf.gather_nd(values, kept)
-        return tf.raw_ops.ResourceScatterNdAdd(
-            ref=handle, indices=cells, updates=tf.cast(values, tf.float64), use_locking=True
+        if not compat.in_xla():  # Reading a slice would copy the whole vector.
+            return self._scatter(np.arange(count)[:, None], totals)
+        before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float64)[:count]
+        return tf.raw_ops.ResourceStridedSliceAssign(
+            ref=handle, begin=[0], end=[count], strides=[1], value=before + totals
         )
 
-    def _add_compensated(self, sums: Packed) -> Any:
+    def _add_sparse(self, cells: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
+        """On a CPU this scatters as few values as it can, since each takes some 60 ns."""
+        size, handle = self.layout.size, self.variable.handle
+        if compat.in_xla() or placement.may_be_a_gpu(handle.device):
+            return self._scatter(cells[:, None], tf.cast(values, tf.float64))
+        if (values.shape[0] or 0) >= size // 4:
+            # With this many values it is faster to write out the whole vector.
+            weights = tf.cast(values, tf.float64)
+            totals = tf.raw_ops.DenseBincount(
+                input=cells, size=tf.cast(size, cells.dtype), weights=weights
+            )
+            return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
+        kept = tf.where(values)  # With hard labels, half of a histogram's values are 0.
+        return self._scatter(
+            tf.gather(cells, kept), tf.cast(tf.gather_nd(values, kept), tf.float64)
+        )
+
+    def _scatter(self, cells: TensorLike, values: tf.Tensor) -> tf.Operation | None:
+        return tf.raw_ops.ResourceScatterNdAdd(
+            ref=self.variable.handle, indices=cells, updates=values, use_locking=True
+        )
+
+    def _add_compensated(self, sums: Packed) -> tf.Variable:
         """Kahan summation, which carries each addition's rounding error into the next."""
         total, error = tf.unstack(self.variable.read_value())
-        addend = tf.math.unsorted_segment_sum(sums.values, sums.cells, self.layout.size) - error
+        addend = -error
+        if sums.dense is not None:
+            dense = _total(sums.dense, tf.float32)
+            addend += tf.pad(dense, [[0, self.layout.size - dense.shape[0]]])
+        if sums.cells is not None:
+            addend += tf.math.unsorted_segment_sum(sums.values, sums.cells, self.layout.size)
         new_total = total + addend
         return self.variable.assign(tf.stack([new_total, (new_total - total) - addend]))
 
@@ -109,6 +139,10 @@ class Accumulator:
         return int(changes), sums.sparse_read([0, 1]).numpy().tobytes()
 
     stamp = fingerprint  # Its earlier name.
+
+
+def _total(batches: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(batches, dtype), 0)
 
 
 def _counter() -> tf.Variable:

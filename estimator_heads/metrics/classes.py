@@ -9,6 +9,7 @@ from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Counts, Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
 from estimator_heads.metrics.means import WeightedMean
+from estimator_heads.picking import beside_each_column, pick
 
 # At this limit a confusion matrix takes 32 MB, and a key for each class is already hard to read.
 _MOST_CLASSES = 2048
@@ -26,7 +27,7 @@ def correctness(batch: Batch) -> tf.Tensor:
     predicted = batch.shared(predicted_class)
     if batch.labels.dtype.is_integer:
         return tf.cast(tf.equal(predicted, batch.labels), tf.float32)
-    return tf.gather(batch.shared(_label_shares)[1], predicted, batch_dims=1)
+    return pick(batch.shared(_label_shares)[1], predicted)
 
 
 def _class_scores(batch: Batch) -> tf.Tensor:
@@ -100,18 +101,25 @@ class TopKAccuracy(WeightedMean):
         return super().why_unsuitable(task) or too_large or None
 
     def sums(self, batch: Batch) -> Sums:
-        # Ties are settled here, since devices differ in how `top_k` orders them.
         scores = _class_scores(batch)
-        last = tf.math.top_k(scores, self.k).values[:, -1:]
-        above, tied = (
-            tf.cast(scores > last, tf.float32),
-            tf.cast(tf.equal(scores, last), tf.float32),
-        )
-        room = self.k - tf.reduce_sum(above, 1, keepdims=True)
-        chosen = above + tied * tf.cast(tf.cumsum(tied, 1, reverse=True) <= room, tf.float32)
-        ids, shares = batch.shared(_label_shares)
-        hits = shares * tf.gather(chosen, ids, batch_dims=1)
+        if batch.labels.dtype.is_integer:
+            own, (label, classes) = (
+                pick(scores, batch.labels),
+                beside_each_column(batch.labels, scores),
+            )
+            ahead = (scores > own) | (tf.equal(scores, own) & (classes > label))
+            hits = tf.reduce_sum(tf.cast(ahead, tf.float32), 1, keepdims=True) < self.k
+        else:
+            hits = batch.labels * self._best(scores)
         return {"total": batch.total(hits), "weight": batch.weight}
+
+    def _best(self, scores: tf.Tensor) -> tf.Tensor:
+        """1 at each row's `k` best. It settles ties, since devices differ in `top_k`'s order."""
+        last = tf.math.top_k(scores, self.k).values[:, -1:]
+        above = tf.cast(scores > last, tf.float32)
+        tied = tf.cast(tf.equal(scores, last), tf.float32)
+        room = self.k - tf.reduce_sum(above, 1, keepdims=True)
+        return above + tied * tf.cast(tf.cumsum(tied, 1, reverse=True) <= room, tf.float32)
 
 
 class _FromClassCounts(Metric):

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads import placement
 from estimator_heads.metrics.base import Counts, Sums
 from estimator_heads.metrics.batch import Batch
 
@@ -45,7 +46,7 @@ def histogram(batch: Batch, binning: Binning) -> Sums:
         bins = binning.thresholds - 1
         cells = probability_bins(scores, bins)
     if count > 1:
-        cells += np.arange(count, dtype=np.int32) * bins
+        cells += np.arange(count, dtype=cells.dtype.as_numpy_dtype) * bins
     positives = weights * labels
     return {
         "negatives": Counts(cells, weights - positives, (count, bins)),
@@ -58,17 +59,19 @@ def _logit_bins(logits: tf.Tensor, histograms: int) -> tuple[tf.Tensor, int]:
     merged = 2 ** min(excess.bit_length(), _MOST_HALVINGS)
     size = tf.abs(logits)
     # A float's bits, read as an integer, approximate its logarithm and are cheaper to get.
-    bits = tf.bitcast(size + _SMALLEST, tf.int32) - int(_SMALLEST.view(np.int32))
+    dtype = placement.index_dtype(size)
+    bits = tf.cast(tf.bitcast(size + _SMALLEST, tf.int32), dtype) - int(_SMALLEST.view(np.int32))
     logarithmic = tf.cast(bits, tf.float32) * (_BINS_PER_OCTAVE / _FLOATS_PER_OCTAVE / merged)
     even = tf.minimum(size, _EVEN_LIMIT) * (_EVEN_BINS_PER_UNIT / merged)
     middle = _BINS_PER_SIGN // merged
-    cells = tf.cast(middle + tf.sign(logits) * (even + logarithmic), tf.int32)
+    cells = tf.cast(middle + tf.sign(logits) * (even + logarithmic), dtype)
     return _clipped(cells, 2 * middle), 2 * middle
 
 
 def probability_bins(probabilities: tf.Tensor, bins: int) -> tf.Tensor:
     """Which of `bins` equal ranges each probability is in. An edge belongs to the lower one."""
-    return _clipped(tf.cast(tf.math.ceil(probabilities * bins), tf.int32) - 1, bins)
+    upper_edges = tf.math.ceil(probabilities * bins)
+    return _clipped(tf.cast(upper_edges, placement.index_dtype(upper_edges)) - 1, bins)
 
 
 def _clipped(cells: tf.Tensor, bins: int) -> tf.Tensor:

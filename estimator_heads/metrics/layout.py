@@ -1,23 +1,24 @@
-"""Lays all the sums of a head's metrics end to end, so that one op can add them up.
+"""Lays all the sums of a head's metrics end to end, so that they are added up together.
 
 A head with a mean (two scalars) and a histogram of four bins has this vector of totals:
 
     [loss, total, weight, bin 0, bin 1, bin 2, bin 3]
 
-`MetricLayout.pack` turns a batch into values and the cells to add them to, an `Accumulator` holds
-the vector, and `MetricLayout.results` cuts it up again for each metric's `result`.
+The dense sums come first. `MetricLayout.pack` turns a batch into those, and into the few bins that
+it adds to. An `Accumulator` holds the vector, and `MetricLayout.results` cuts it up again for each
+metric's `result`.
 """
 
 import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import tensorflow as tf
 
+from estimator_heads import placement
 from estimator_heads.metrics.base import Counts, Metric, Sums, Totals
 from estimator_heads.metrics.batch import Batch, Kind, Task
 
@@ -25,10 +26,22 @@ _FEATURE_DTYPES = (tf.float32, tf.int64, tf.string, tf.bool)
 
 
 class Packed(NamedTuple):
-    """Sums as float32 `values` to add at int32 `cells`. Concatenating two of them adds them."""
+    """The float32 sums of one or more batches. Concatenating the fields of two adds them.
 
-    cells: tf.Tensor
-    values: tf.Tensor
+    Attributes:
+        cells: The integer positions of sparse sums, `[entries]`, or `None` if there are none.
+        values: What to add at each of those.
+        dense: `[batches, n]`, to add to the first `n` totals.
+    """
+
+    cells: tf.Tensor | None
+    values: tf.Tensor | None
+    dense: tf.Tensor | None = None
+
+    def with_each_sum(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "Packed":
+        """Applies a function to `values` and to `dense`."""
+        sums = [None if part is None else change(part) for part in (self.values, self.dense)]
+        return Packed(self.cells, *sums)
 
 
 class Layout(Protocol):
@@ -59,7 +72,7 @@ class StepMean:
 
     @staticmethod
     def pack(value: tf.Tensor, steps: float) -> Packed:
-        return Packed(tf.constant([0, 1]), tf.stack([tf.cast(value, tf.float32), steps]))
+        return Packed(None, None, tf.stack([tf.cast(value, tf.float32), steps])[None])
 
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
         return {self.key: tf.cast(tf.math.divide_no_nan(state[0], state[1]), tf.float32)}
@@ -82,6 +95,7 @@ class MetricLayout:
             self._sizes = [math.prod(shape) for shape in self._shapes]
             self._starts = [0, *itertools.accumulate(self._sizes)]
             self.size = self._starts[-1]
+            self._dense_size = self._starts[sum(not isinstance(each, Counts) for each in sums)]
             self.keys = list(self.results(tf.compat.v1.placeholder(tf.float64, [self.size])))
 
     def __eq__(self, other: object) -> bool:
@@ -93,18 +107,21 @@ class MetricLayout:
 
     def pack(self, batch: Batch) -> Packed:
         """The batch's sums. Its loss comes first, so that a NaN there can reach every result."""
-        _, sums = _distinct_sums(batch, [metric.sums(batch) for metric in self._metrics])
-        scalars, others = {}, []
-        for value, start, size in zip(sums, self._starts, self._sizes, strict=False):
+        sums = {0: batch.loss}
+        for metric, slots in zip(self._metrics, self._slots, strict=True):
+            own = metric.sums(batch)
+            sums |= {slot: own[key] for key, slot in slots.items()}
+        scalars, arrays, counts = [], [], []
+        for slot, value in sorted(sums.items()):
             if isinstance(value, Counts):
-                cells = _flat(value.cells, tf.int32) + start
-                others.append(Packed(cells, _flat(value.weights, tf.float32)))
-            elif value.shape.rank == 0:
-                scalars[start] = tf.cast(value, tf.float32)
+                cells = _flat(value.cells, placement.index_dtype(batch.loss)) + self._starts[slot]
+                counts.append(Packed(cells, _flat(value.weights, tf.float32)))
+            elif self._shapes[slot]:
+                arrays.append(_flat(value, tf.float32))
             else:
-                cells = np.arange(start, start + size, dtype=np.int32)
-                others.append(Packed(cells, _flat(value, tf.float32)))
-        return concatenate([Packed(list(scalars), tf.stack(list(scalars.values()))), *others])
+                scalars.append(tf.cast(value, tf.float32))
+        dense = tf.reshape(_joined([tf.stack(scalars), *arrays]), [1, self._dense_size])
+        return concatenate([Packed(None, None, dense), *counts])
 
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
         parts = tf.split(state, self._sizes)
@@ -149,18 +166,35 @@ def layout_of(task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> M
 
 def concatenate(parts: Sequence[Packed]) -> Packed:
     """The sum of several packs."""
-    return Packed(*(tf.concat(list(field), 0) for field in zip(*parts, strict=True)))
+    fields = zip(*parts, strict=True)
+    return Packed(*(_joined([part for part in field if part is not None]) for field in fields))
+
+
+def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor | None:
+    if len(parts) < 2:
+        return next(iter(parts), None)
+    # A GPU's cells are int64, and a CPU's int32.
+    widest = max((part.dtype for part in parts), key=lambda dtype: dtype.size)
+    return tf.concat([tf.cast(part, widest) for part in parts], 0)
 
 
 def _distinct_sums(
     batch: Batch, named: Sequence[Sums]
 ) -> tuple[list[dict[str, int]], list[tf.Tensor | Counts]]:
-    """Each metric's sums as indices into a list of the distinct ones, and that list."""
+    """Each metric's sums as indices into a list of the distinct ones, and that list.
+
+    It has the scalars first, then the other dense sums, then the `Counts`.
+    """
     distinct = {id(batch.loss): batch.loss}
     distinct |= {id(value): value for sums in named for value in sums.values()}
-    index = {identity: i for i, identity in enumerate(distinct)}
+    ordered = sorted(distinct.values(), key=lambda v: (isinstance(v, Counts), not _is_scalar(v)))
+    index = {id(value): i for i, value in enumerate(ordered)}
     slots = [{key: index[id(value)] for key, value in sums.items()} for sums in named]
-    return slots, list(distinct.values())
+    return slots, ordered
+
+
+def _is_scalar(value: tf.Tensor | Counts) -> bool:
+    return isinstance(value, tf.Tensor) and value.shape.rank == 0
 
 
 def _trial_sums(metric: Metric, batch: Batch) -> Sums:

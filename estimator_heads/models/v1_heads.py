@@ -208,7 +208,7 @@ class Front(Head):
 
     def _summarize_average_loss(self, features: Features, logits: Logits, labels: Labels) -> None:
         _, losses, factors, _ = self.create_loss(features, ModeKeys.TRAIN, logits, labels)
-        factors = factors * tf.ones_like(losses)
+        factors = factors * tf.ones(tf.shape(losses))
         total = tf.reduce_sum(tf.math.multiply_no_nan(losses, factors))
         with tf.compat.v1.name_scope(""):
             average = tf.math.divide_no_nan(total, tf.reduce_sum(factors))

@@ -68,7 +68,7 @@ class Tally:
         shares[self._penalty_key] = 0.0 if penalty is None else penalty
         stacked = tf.stack([tf.cast(shares[key], tf.float32) for key in self.losses.layout.keys])
         values = tf.concat([[rows], stacked * all_rows], 0)
-        self.losses.add(Packed(tf.range(self.losses.layout.size), values))
+        self.losses.add(Packed(None, None, values[None]))
 
     def mean_losses(self, sums: tf.Tensor) -> dict[str, tf.Tensor]:
         """The losses by key, from a `losses.state()` or any sum of its increments."""

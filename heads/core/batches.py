@@ -47,7 +47,8 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     if not losses.shape.is_compatible_with([None, width]):
         raise checks.error(f"unreduced_loss must give [rows, {width}], got {losses.shape}")
     if row_weights is None:
-        row_weights, weighted = tf.ones_like(losses), losses
+        # Under XLA, `ones_like` would also count the padding of a batch whose size varies.
+        row_weights, weighted = tf.ones(tf.shape(losses)), losses
     else:
         weighted = tf.math.multiply_no_nan(losses, row_weights)
     loss_weights = row_weights

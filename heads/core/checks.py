@@ -1,7 +1,9 @@
 """Checks of tensors, with errors that name the head."""
 
 import contextlib
+import functools
 import math
+import operator
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +11,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.heads.core.aliases import PredictionKey, Predictions
+from estimator_heads.heads.core.requirements import Requirement, assert_all, assertion
 
 
 def owner(head_type: type, name: str | None) -> str:
@@ -31,7 +34,8 @@ class Checks:
     def __init__(self, owner: str) -> None:
         self.owner = owner
         self._passed: list[tf.Tensor] = []
-        self._assertions: list[tf.Operation] = []
+        self._assertions: list[tf.Operation | None] = []
+        self._waiting: list[Requirement] = []
 
     def error(self, message: str) -> ValueError:
         """The error to raise for a fault that shows before the batch runs."""
@@ -40,27 +44,47 @@ class Checks:
     def require(
         self, valid: tf.Tensor, values: tf.Tensor, expectation: str, masked: tf.Tensor | None = None
     ) -> None:
-        """Fails the batch, quoting the `values` at fault, unless each is `valid` or `masked`."""
-        if masked is not None:
-            valid |= masked
-        passed = tf.reduce_all(valid)
-        if compat.in_xla():
-            self._passed.append(passed)
-            return
-        if valid.shape.rank != 2:
-            valid, values = tf.reshape(valid, [-1]), tf.reshape(values, [-1])
-        self.confirm(passed, f"{expectation}, got", tf.gather_nd(values, tf.where(~valid)))
+        """Fails the batch, quoting the `values` at fault, unless each is `valid` or `masked`.
 
-    def confirm(self, passed: tf.Tensor, message: str, *details: tf.Tensor | str) -> None:
-        """Fails the batch unless the scalar `passed` is true."""
+        In a graph, this takes effect with the next `after_assertions` or `nan_if_invalid`.
+        """
+        self._waiting.append(
+            Requirement(
+                f"{self.owner}: {expectation}, got",
+                valid if masked is None else valid | masked,
+                values,
+            )
+        )
+        if tf.executing_eagerly():
+            self.after_assertions()
+
+    def confirm(
+        self, passed: tf.Tensor, message: str, *details: tf.Tensor | str
+    ) -> contextlib.AbstractContextManager[None]:
+        """Fails the batch unless the scalar `passed`, such as a comparison of shapes, is true.
+
+        Returns:
+            A scope whose ops wait for this check, but not for those of `require`.
+        """
         self._passed.append(passed)
         if not compat.in_xla():
-            # The raw op is one node, where `tf.debugging` would build dozens.
-            data = [f"{self.owner}: {message}", *details]
-            self._assertions.append(tf.raw_ops.Assert(condition=passed, data=data, summarize=8))
+            self._assertions.append(assertion(passed, f"{self.owner}: {message}", *details))
+        return self._after_those_built()
 
     def after_assertions(self) -> contextlib.AbstractContextManager[None]:
-        """Makes ops wait for the checks, so that our error is raised rather than an obscure one."""
+        """Makes ops wait for the checks, so that our error is raised rather than an obscure one.
+
+        All that was required since the last call is checked together here.
+        """
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            passed = functools.reduce(operator.and_, [tf.reduce_all(r.valid) for r in waiting])
+            self._passed.append(passed)
+            if not compat.in_xla():
+                self._assertions += assert_all(passed, waiting)
+        return self._after_those_built()
+
+    def _after_those_built(self) -> contextlib.AbstractContextManager[None]:
         waited_for = [op for op in self._assertions if op is not None]
         return tf.control_dependencies(waited_for)  # type: ignore[no-any-return]
 
@@ -70,10 +94,10 @@ class Checks:
         XLA drops assertions, even from a graph that was built without it. There, NaN is the only
         way to keep bad input from giving a plausible number.
         """
-        if not self._passed:
-            return values
         with self.after_assertions():
-            return values * tf.where(tf.reduce_all(self._passed), 1.0, math.nan)
+            if not self._passed:
+                return values
+            return values * tf.where(functools.reduce(operator.and_, self._passed), 1.0, math.nan)
 
     # Their earlier names.
     first = after_assertions

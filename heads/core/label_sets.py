@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, placement
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.vocabulary import Vocabulary
@@ -21,7 +21,8 @@ def as_sets(owner: str, labels: Labels) -> tf.SparseTensor | tf.Tensor:
     if isinstance(labels, tf.SparseTensor | tf.compat.v1.SparseTensorValue):
         return tf.SparseTensor.from_value(labels)
     dense = tensors.as_tensor(owner, "labels", labels)
-    return tf.sparse.from_dense(dense) if dense.dtype == tf.string else dense
+    with placement.on_the_host():
+        return tf.sparse.from_dense(dense) if dense.dtype == tf.string else dense
 
 
 def multi_hot(
@@ -37,8 +38,7 @@ def multi_hot(
     if masked_rows is not None:
         size = tf.size(masked_rows, tf.int64)
         message = "weights must have one entry for each set of labels, got"
-        checks.confirm(tf.equal(size, tf.reduce_prod(lead)), message, size, "beside", lead)
-        with checks.after_assertions():
+        with checks.confirm(tf.equal(size, tf.reduce_prod(lead)), message, size, "beside", lead):
             masked = tf.gather_nd(tf.reshape(masked_rows, lead), rows)
     if sets.dtype == tf.string:
         ids = vocabulary.ids(sets.values, masked, checks)

@@ -163,7 +163,6 @@ def _at_steps(
         raise checks.error(f"{expected} {tensor.shape} beside the mask {mask.shape}")
     shape, mask_shape = tf.shape(tensor), tf.shape(mask)
     fits = tf.reduce_all(tf.equal(shape[:2], mask_shape))
-    checks.confirm(fits, expected, shape, "beside the mask", mask_shape)
-    with checks.after_assertions():
+    with checks.confirm(fits, expected, shape, "beside the mask", mask_shape):
         rows = tf.gather_nd(tensor, places)
     return rows[:, None] if rows.shape.rank == 1 else rows

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads import compat
 from estimator_heads.heads.core.aliases import Logits
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.type_aliases import Labels
@@ -48,9 +49,8 @@ def read_logits(logits: Logits, dimension: int, checks: Checks) -> tf.Tensor:
     if shape.rank is not None and shape[-1] is not None:
         return logits
     actual = tf.shape(logits)
-    last = tf.concat([[-1], actual], 0)[-1]
-    checks.confirm((tf.size(actual) >= 2) & tf.equal(last, dimension), expected, actual)
-    with checks.after_assertions():
+    last = tf.concat([[-1], actual[1:]], 0)[-1]  # It is -1 if there are fewer than two axes.
+    with checks.confirm(tf.equal(last, dimension), expected, actual):
         logits = tf.reshape(logits, tf.concat([actual[:-1], [dimension]], 0))
     return logits if shape.rank is None else tf.ensure_shape(logits, [*shape[:-1], dimension])
 
@@ -95,10 +95,8 @@ def aligned(
     else:
         candidates = [tf.concat([whole[:-1], [option]], 0) for option in widths]
         candidates += [whole[:-1]] if 1 in widths else []
-        matches = tf.equal([_padded(option) for option in candidates], _padded(actual))
-        fits = tf.reduce_any(tf.reduce_all(matches, 1))
-    checks.confirm(fits, expected, actual, "beside logits", whole)
-    with checks.after_assertions():
+        fits = _is_one_of(actual, candidates)
+    with checks.confirm(fits, expected, actual, "beside logits", whole):
         if width is not None:
             return tf.reshape(tensor, [-1, width])
         rows = tf.reduce_prod(whole[:-1])
@@ -112,6 +110,12 @@ def _static_width(shape: tf.TensorShape, lead: tf.TensorShape) -> int | None:
     return 1 if shape.rank == lead.rank else shape[-1]
 
 
+def _is_one_of(shape: tf.Tensor, candidates: Sequence[tf.Tensor]) -> tf.Tensor:
+    """This keeps to int32, which stays on the host with the shapes. Booleans would go to a GPU."""
+    differences = tf.abs(tf.stack([_padded(option) for option in candidates]) - _padded(shape))
+    return tf.equal(tf.reduce_min(tf.reduce_max(differences, 1)), 0)
+
+
 def _padded(shape: tf.Tensor) -> tf.Tensor:
     """Pads a shape to a fixed length, so that shapes of different ranks can be compared."""
     return tf.concat([shape, [-1] * _HIGHEST_RANK], 0)[:_HIGHEST_RANK]
@@ -121,7 +125,8 @@ def zeroed(values: tf.Tensor, masked: tf.Tensor | None) -> tf.Tensor:
     """Zeros where `masked`, even over NaN, which a plain product would keep."""
     if masked is None:
         return values
-    if values.dtype == tf.float32:  # This is several times as fast as a broadcasting `where`.
+    # Op by op, the product is several times as fast as a broadcasting `where`.
+    if values.dtype == tf.float32 and not compat.in_xla():
         return tf.math.multiply_no_nan(values, tf.cast(~masked, tf.float32))
     return tf.where(masked, tf.zeros([], values.dtype), values)
 

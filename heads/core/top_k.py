@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from estimator_heads import compat, placement
 from estimator_heads.heads.core import tensors
 
 _BLOCK_WIDTHS = range(64, 257)
@@ -13,11 +14,11 @@ def top_k(logits: tf.Tensor, k: int, classes: int) -> tuple[tf.Tensor, tf.Tensor
     """`tf.math.top_k` of `[..., classes]`, with int64 ids.
 
     The `k` best lie in the `k` blocks whose maxima are highest, and a maximum is ten times as fast
-    to find, so only those blocks are ranked.
+    to find, so only those blocks are ranked. XLA would have to copy the logits into blocks.
     """
     width = next((width for width in _BLOCK_WIDTHS if classes % width == 0), _BLOCK_WIDTHS[0])
     count = math.ceil(classes / width)
-    if count < 4 * k:
+    if count < 4 * k or compat.in_xla():
         best, ids = tf.math.top_k(logits, k)
         return best, tf.cast(ids, tf.int64)
     rows = tensors.as_rows(logits, classes)
@@ -25,8 +26,10 @@ def top_k(logits: tf.Tensor, k: int, classes: int) -> tuple[tf.Tensor, tf.Tensor
         rows = tf.pad(rows, [[0, 0], [0, padding]], constant_values=-math.inf)
     blocks = tf.reshape(rows, [-1, count, width])
     # Sorting puts the blocks back in their original order, so that ties go to the lower id.
-    chosen = tf.sort(tf.math.top_k(tf.reduce_max(blocks, 2), k).indices)
+    dtype = placement.index_dtype(blocks)
+    chosen = tf.sort(tf.cast(tf.math.top_k(tf.reduce_max(blocks, 2), k).indices, dtype))
     candidates = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * width])
     best, places = tf.math.top_k(candidates, k)
+    places = tf.cast(places, dtype)
     ids = tf.gather(chosen, places // width, batch_dims=1) * width + places % width
     return tensors.shaped_like(best, logits), tensors.shaped_like(tf.cast(ids, tf.int64), logits)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat, validation
+from estimator_heads import compat, placement, validation
 from estimator_heads.heads.core.aliases import Words
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.type_aliases import TensorLike
@@ -46,9 +46,11 @@ class Vocabulary:
             )
         # A binary search of constants has no state to initialize or export, as a table would.
         hashes, order = self._index
-        places = tf.searchsorted(hashes[:-1], tf.reshape(_hashed(labels), [-1]))
-        ids = tf.ensure_shape(tf.reshape(tf.gather(order, places), tf.shape(labels)), labels.shape)
-        known = tf.equal(self.names(ids), labels)
+        with placement.on_the_host():
+            places = tf.searchsorted(hashes[:-1], tf.reshape(_hashed(labels), [-1]))
+            ids = tf.reshape(tf.gather(order, places), tf.shape(labels))
+            ids = tf.ensure_shape(ids, labels.shape)
+            known = tf.equal(self.names(ids), labels)
         checks.require(known, labels, "labels must be in the label_vocabulary", masked)
         with checks.after_assertions():
             return tf.where(known, ids, tf.zeros_like(ids))

@@ -209,3 +209,19 @@ CASES = [
 ]
 # fmt: on
 WITH_WORDS = [case for case in CASES if case.classes]
+
+
+def every_metric(case):
+    """All of `eh.metrics` that fit a head of one output."""
+    m, head = eh.metrics, case.make()
+    known = [m.AveragePrecision(), m.CalibrationError(), m.ConfusionMatrix(), m.F1(), m.MacroAUC()]
+    known += [
+        m.MAE(),
+        m.PerClassPrecision(),
+        m.PerClassRecall(),
+        m.R2(),
+        m.RMSE(),
+        m.TopKAccuracy(2),
+    ]
+    task = getattr(head, "static_head", head).task
+    return [metric for metric in known if metric.why_unsuitable(task) is None]

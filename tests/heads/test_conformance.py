@@ -17,6 +17,7 @@ from tests.heads.catalog import CASES, WITH_WORDS, Sample
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 REDUCTIONS = [eh.Reduction.SUM, eh.Reduction.SUM_OVER_BATCH_SIZE, eh.Reduction.SUM_OVER_WEIGHTS]
 PENALTY = 0.25
+CUT = "xla, cut at run time"
 
 
 def results(metrics):
@@ -63,6 +64,7 @@ MODES = {
     "eager": functools.partial(called, lambda step: step),
     "function": functools.partial(called, tf.function),
     "xla": functools.partial(called, tf.function(jit_compile=True)),
+    CUT: functools.partial(called, graphs.cut_at_run_time),
     "graph": functools.partial(in_a_graph, any_batch, 0),
     "unknown sizes": functools.partial(in_a_graph, lambda shape: [None] * len(shape), 0),
     "unknown ranks": functools.partial(in_a_graph, lambda shape: None, 0),
@@ -85,7 +87,9 @@ def test_the_catalog_has_every_head():
 
 
 @every_case
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [pytest.param(m, marks=[pytest.mark.run_time_sizes] * (m == CUT)) for m in MODES]
+)
 def test_numbers_match_numpy_whatever_a_masked_row_holds(case, mode):
     sample = case.sample(7)
     logits = sample.logits.copy()
@@ -102,6 +106,17 @@ def test_numbers_match_numpy_whatever_a_masked_row_holds(case, mode):
         {key: metrics[key] for key in case.average_losses(sample)}, case.average_losses(sample)
     )
     assert_close(metrics, eager_metrics(case.id))
+
+
+@every_case
+@pytest.mark.run_time_sizes
+@pytest.mark.slow
+def test_without_weights_the_padding_of_xla_counts_for_nothing(case):
+    sample = case.sample(5)
+    loss, gradient, _, metrics = MODES[CUT](case.make(weighted=False), sample)
+    assert_close(loss, case.loss(sample, weighted=False) + PENALTY)
+    assert_close(gradient, case.gradient(sample, weighted=False))
+    assert_close(metrics, MODES["eager"](case.make(weighted=False), sample)[-1])
 
 
 @every_case

@@ -6,6 +6,7 @@ import estimator_heads as eh
 from tests import graphs
 from tests.graphs import assert_close, v1
 from tests.heads.own_heads import BASES, absolute_error_head
+from tests.stacks import KERAS_3_6_OR_7
 
 
 def pair():
@@ -65,6 +66,10 @@ def test_a_head_in_the_style_of_tf_estimator(base, towers, tmp_path):
     model_fn = eh.replicate_model_fn(model_with(own), devices=graphs.cpus(towers))
     model = graphs.estimator(model_fn, tmp_path).train(data, steps=1)
     assert_close(model.get_variable_value("w"), [0.02, 0.186667])
+    if KERAS_3_6_OR_7 and towers > 1:
+        with pytest.raises(ValueError, match="which the towers share"):
+            model.evaluate(data, steps=2)
+        return
     results = model.evaluate(data, steps=2)
     assert_close([results["error/own"], results["loss/own"]], [3.96, 3.96])
     assert_close(next(model.predict(data))["own", "value"], [0.02])

@@ -7,16 +7,16 @@ from scipy import special
 from sklearn import metrics as sk
 
 import estimator_heads as eh
-from tests.graphs import assert_close
+from tests.graphs import assert_close, cut_at_run_time
 
 m = eh.metrics
 ROWS = 300
 
 
-def measure(head, labels, logits, weights=None, jit=False):
+def measure(head, labels, logits, weights=None, jit=None):
     metrics = head.metrics()
     update = lambda *batch: head.update_metrics(metrics, *batch) and None  # noqa: E731
-    update = tf.function(update, jit_compile=True) if jit else update
+    update = jit(update) if jit else update
     labels, logits = np.asarray(labels), np.asarray(logits, np.float32)
     weights = np.ones(len(logits)) if weights is None else weights
     for rows in np.split(np.arange(len(logits)), [len(logits) // 3]):
@@ -43,10 +43,19 @@ def f1_scores(labels, predicted, w, averages=("macro", "micro", "weighted")):
 
 
 F1S = [m.F1("macro"), m.F1("micro"), m.F1("weighted")]
-both_ways = pytest.mark.parametrize("jit", [False, True], ids=["eager", "xla"])
+every_way = pytest.mark.parametrize(
+    "jit",
+    [
+        pytest.param(None, id="eager"),
+        pytest.param(tf.function(jit_compile=True), id="xla"),
+        pytest.param(
+            cut_at_run_time, id="cut", marks=[pytest.mark.run_time_sizes, pytest.mark.slow]
+        ),
+    ],
+)
 
 
-@both_ways
+@every_way
 def test_binary(jit):
     rng, logits, w = draw(1)
     p = special.expit(logits[:, 0])
@@ -67,7 +76,7 @@ def test_binary(jit):
     check(got, {"average_precision": sk.average_precision_score(y, p, sample_weight=w)}, 1e-4)
 
 
-@both_ways
+@every_way
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_multi_class(jit, one_hot):
     rng, logits, w = draw(5)
@@ -84,7 +93,7 @@ def test_multi_class(jit, one_hot):
     check(got, {"recall/class3": sk.recall_score(y, best, average=None, sample_weight=w)[3]})
 
 
-@both_ways
+@every_way
 def test_multi_label(jit):
     rng, logits, w = draw(3)
     y = rng.random(logits.shape) < special.expit(logits)
@@ -119,7 +128,7 @@ def test_multi_task_means_skip_undefined_tasks(tasks):
     check(got, {"accuracy/t1": accuracies[0], "accuracy": np.mean(accuracies)})
 
 
-@both_ways
+@every_way
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e6, 10), (1e12, 1e9)])
 def test_regression_on_large_values(jit, offset, scale):
     rng, noise, w = draw(2)
@@ -140,14 +149,15 @@ def test_r2_of_constant_labels_is_nan():
     )
 
 
-def test_coverage_and_rank_error():
+@every_way
+def test_coverage_and_rank_error(jit):
     rng, logits, w = draw(2)
     y = rng.integers(0, 3, ROWS)
-    got = measure(eh.QuantileRegressionHead([0.1, 0.9], weight_column="w"), y, logits, w)
+    got = measure(eh.QuantileRegressionHead([0.1, 0.9], weight_column="w"), y, logits, w, jit)
     check(got, {"coverage/0.9": np.average(y <= logits[:, 1], weights=w)})
     first, second = special.expit(logits).T
     best = np.argmax([1 - first, first * (1 - second), first * second], 0)
-    got = measure(eh.OrdinalHead(3, weight_column="w"), y, logits, w)
+    got = measure(eh.OrdinalHead(3, weight_column="w"), y, logits, w, jit)
     check(
         got,
         {"mae": np.average(abs(y - best), weights=w), "accuracy": np.average(y == best, weights=w)},

@@ -1,38 +1,17 @@
 """Graphs for eight GPUs are built and inspected, not run."""
 
-import functools
-
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import kernels
 
 import estimator_heads as eh
 from estimator_heads.replicated import devices
 from tests import graphs
+from tests.gpu import kernel_of, needs_gpu_kernels
 from tests.graphs import v1
 from tests.heads.catalog import CASES, MULTI_CLASS
 
 GPUS = [f"/device:GPU:{index}" for index in range(8)]
 MODES = [eh.ModeKeys.TRAIN, eh.ModeKeys.EVAL, eh.ModeKeys.PREDICT]
-
-
-@functools.cache
-def gpu_kernels(op_type):
-    registered = kernels.get_registered_kernels_for_op(op_type).kernel
-    return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
-
-
-def runs_on_a_gpu(op):
-    def allows(rule):
-        values = {
-            getattr(x, "as_datatype_enum", x) for x in tf.nest.flatten(op.get_attr(rule.name))
-        }
-        return values <= {*rule.allowed_values.list.type, *rule.allowed_values.list.s}
-
-    return any(all(map(allows, kernel.constraint)) for kernel in gpu_kernels(op.type))
-
-
-needs_gpu_kernels = pytest.mark.skipif(not gpu_kernels("MatMul"), reason="a CPU-only wheel")
 
 
 def build(case, mode, names, wrap=True, **options):
@@ -57,7 +36,7 @@ def test_every_op_on_a_gpu_has_a_kernel_and_no_strings(case):
         _, ops = build(case, mode, GPUS[:2], aggregation_device=GPUS[0])
         pinned = [op for op in ops if "GPU" in op.device]
         assert {op.device for op in pinned if op.type == "MatMul"} == set(GPUS[:2])
-        assert [op.name for op in pinned if not runs_on_a_gpu(op)] == []
+        assert [op.name for op in pinned if kernel_of(op) is None] == []
         assert not any(t.dtype == tf.string for op in pinned for t in (*op.inputs, *op.outputs))
 
 
