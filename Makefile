@@ -11,8 +11,13 @@ ESTIMATOR := $(VENVS)/estimator
 HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < (3, 12) else "")')
 OLDEST := $(VENVS)/oldest
 BESIDE_CPU := $(VENVS)/beside-cpu
+COMPILER := $(VENVS)/tpu-compiler
 BOTH := $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going -j2 --output-sync
+# The tests that load libtpu get no network, where the system allows that.
+OFFLINE = $(shell unshare -n true 2>/dev/null && echo unshare -n)
+WITH_COMPILER = ESTIMATOR_HEADS_TPU_PYTHON=$(abspath $(COMPILER))/bin/python \
+	TPU_CHIPS="$$(cat $(COMPILER)/.chips)" $(OFFLINE)
 MARKS ?= not slow
 PYTEST := -m pytest -q -p no:cacheprovider -m "$(MARKS)" $(ARGS)
 # A quick look at every layer of the library.
@@ -20,7 +25,7 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu lint bench clean
+.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint bench clean
 
 demo: $(CURRENT)/.ready
 	@$(CURRENT)/bin/python examples/demo.py
@@ -35,7 +40,7 @@ test: $(BOTH)
 	@$(SIDE_BY_SIDE) test-current test-estimator
 
 test-slow: $(BOTH)
-	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras test-oldest test-beside-cpu
+	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras test-oldest test-tpu test-beside-cpu
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
@@ -54,6 +59,10 @@ endif
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python $(PYTEST) -m "not slow" $(FAST) tests/training/test_saved_model.py
 
+test-tpu: $(CURRENT)/.ready $(COMPILER)/.chips
+	@grep -q v5e $(COMPILER)/.chips || echo "libtpu could not be installed here, so NOTHING IS COMPILED FOR A TPU. The same programs go through JAX's compiler for the CPU."
+	$(WITH_COMPILER) $(CURRENT)/bin/python $(PYTEST) -m compiler tests/tpu
+
 # Run outside the checkout, so that the example uses what was installed.
 test-beside-cpu: $(BESIDE_CPU)/.ready
 	$(BESIDE_CPU)/bin/pip install -q --no-deps --force-reinstall .
@@ -66,12 +75,12 @@ lint: $(CURRENT)/.ready
 	$(CURRENT)/bin/mypy
 	$(CURRENT)/bin/lint-imports --no-cache
 
-bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
+bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready $(COMPILER)/.chips
 	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)
-	@$(CURRENT)/bin/python -m benchmarks $(ARGS)
+	@$(WITH_COMPILER) $(CURRENT)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) .build *.egg-info
+	rm -rf $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(COMPILER) .build *.egg-info
 
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
@@ -91,6 +100,13 @@ $(OLDEST)/.ready: setup.py
 	@$(PYTHON) -m venv $(OLDEST)
 	@$(OLDEST)/bin/pip install -q --no-compile "tensorflow==2.16.*" "keras==3.6.*" pytest pandas scikit-learn
 	@touch $@
+
+# TensorFlow would load libtpu as it is imported, so the compiler lives apart.
+$(COMPILER)/.chips:
+	@echo "Installing the TPU compiler into $(COMPILER)"
+	@$(PYTHON) -m venv $(COMPILER)
+	@$(COMPILER)/bin/pip install -q --no-compile "jax==0.10.2"
+	@if $(COMPILER)/bin/pip install -q --no-compile "jax[tpu]==0.10.2"; then echo v5e v6e; else echo cpu; fi > $@
 
 # tensorflow-cpu has wheels for x86-64 only.
 $(BESIDE_CPU)/.ready: setup.py

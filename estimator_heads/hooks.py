@@ -35,7 +35,7 @@ class RunWithEachStep(Hook):  # type: ignore[misc]
     """Adds fetches to every run, and opens and flushes the `tf.summary` writers of the graph."""
 
     def __init__(self, fetches: Fetch | Sequence[Fetch] | Mapping[str, Fetch] | None) -> None:
-        self._fetches = [] if fetches is None else fetches
+        self.fetches = [] if fetches is None else fetches
 
     def begin(self) -> None:
         ops = tf.compat.v1.get_default_graph().get_operations()
@@ -48,7 +48,7 @@ class RunWithEachStep(Hook):  # type: ignore[misc]
         session.run(self._open_writers)
 
     def before_run(self, run_context: RunContext) -> tf.compat.v1.train.SessionRunArgs:
-        return tf.compat.v1.train.SessionRunArgs(self._fetches)
+        return tf.compat.v1.train.SessionRunArgs(self.fetches)
 
     def end(self, session: Session) -> None:
         session.run(self._flush_writers)

@@ -33,6 +33,16 @@ def call_model_fn(
     `params` and `config` are passed on as they come. On TensorFlow 2.15 the config may be
     `tf.estimator`'s own.
     """
+    spec = call_as_it_is(model_fn, features, labels, mode, params, config)
+    if hasattr(spec, "as_estimator_spec"):
+        spec = spec.as_estimator_spec()
+    return spec if isinstance(spec, EstimatorSpec) else EstimatorSpec(*spec)
+
+
+def call_as_it_is(
+    model_fn: ModelFn, features: Features, labels: Labels, mode: str, params: Any, config: Any
+) -> EstimatorSpec | TPUEstimatorSpec:
+    """Calls a `model_fn`, and returns whichever kind of spec it gives."""
     accepted = argument_names(model_fn)
     if labels is not None and "labels" not in accepted:
         raise ValueError(f"The input_fn gives labels, but the model_fn takes only {accepted}.")
@@ -40,8 +50,7 @@ def call_model_fn(
     optional = {"labels": labels, "mode": mode, "params": params, "config": config}
     wanted = {name: value for name, value in optional.items() if name in accepted}
     spec = model_fn(features=features, **wanted)
-    if hasattr(spec, "as_estimator_spec"):
-        spec = spec.as_estimator_spec()
-    if getattr(spec, "_fields", None) != EstimatorSpec._fields:
+    is_plain = getattr(spec, "_fields", None) == EstimatorSpec._fields
+    if not (is_plain or hasattr(spec, "as_estimator_spec")):
         raise ValueError(f"A model_fn must return an EstimatorSpec, got {spec!r}.")
-    return spec if isinstance(spec, EstimatorSpec) else EstimatorSpec(*spec)
+    return spec

@@ -17,9 +17,14 @@ def tower_devices(devices: Sequence[Device] | None) -> list[str]:
     """The names of the towers' devices. The default is every local GPU, or else the CPU."""
     if devices is None:
         devices = tf.config.list_logical_devices("GPU") or [HOST]
+    return device_names("replicate_model_fn", devices)
+
+
+def device_names(owner: str, devices: Sequence[Device]) -> list[str]:
+    """Checks an argument `devices`, and returns their full names."""
     if isinstance(devices, str) or len(devices) == 0:
-        raise ValueError(f"replicate_model_fn: devices must be a list of names, got {devices!r}.")
-    return [device_name("devices", device) for device in devices]
+        raise ValueError(f"{owner}: devices must be a list of names, got {devices!r}.")
+    return [device_name("devices", device, owner) for device in devices]
 
 
 def aggregation_device(chosen: Device | None, devices: Sequence[str]) -> str:
@@ -30,16 +35,14 @@ def aggregation_device(chosen: Device | None, devices: Sequence[str]) -> str:
     return gpus.pop() if len(gpus) == 1 else HOST
 
 
-def device_name(argument: str, device: Device) -> str:
+def device_name(argument: str, device: Device, owner: str = "replicate_model_fn") -> str:
     """Checks a device of `argument`, and returns its full name, such as `/device:GPU:0`."""
     try:
         spec = tf.DeviceSpec.from_string(getattr(device, "name", device))
     except (ValueError, AttributeError, TypeError):
         spec = tf.DeviceSpec()
     if spec.device_type is None:
-        raise ValueError(
-            f"replicate_model_fn: {argument} must name devices like '/gpu:0', got {device!r}."
-        )
+        raise ValueError(f"{owner}: {argument} must name devices like '/gpu:0', got {device!r}.")
     return str(spec.to_string())
 
 

@@ -20,6 +20,7 @@ _NEEDS = {
     "estimator": (HAS_ESTIMATOR, "needs tf.estimator, so TensorFlow 2.15"),
     "no_estimator": (not HAS_ESTIMATOR, "needs TensorFlow 2.16 or later"),
     "run_time_sizes": (not HAS_ESTIMATOR, "2.15's XLA refuses sizes that it cannot prove equal"),
+    "compiler": ("TPU_CHIPS" in os.environ, "needs the environment of make test-tpu"),
     "keras_2": (not KERAS_3, "needs Keras 2 or tf-keras"),
     "keras_3": (KERAS_3, "needs Keras 3"),
 }

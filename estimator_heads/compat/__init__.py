@@ -4,6 +4,7 @@ This module has TensorFlow's version, and its private names for devices, strateg
 """
 
 import contextlib
+import contextvars
 import functools
 import operator
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.framework import kernels
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops import gen_tpu_ops, gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import checkpoint_state_pb2, training_util
 
@@ -32,6 +33,9 @@ HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
 
 
+_is_a_tpu_shard = contextvars.ContextVar("is_a_tpu_shard", default=False)
+
+
 def estimator_class(path: str, otherwise: type = object) -> Any:
     """The `tf.compat.v1.estimator` class to inherit from, so that its `isinstance` checks pass."""
     if not HAS_ESTIMATOR:
@@ -42,7 +46,29 @@ def estimator_class(path: str, otherwise: type = object) -> Any:
 
 def in_xla() -> bool:
     """Whether the ops being built go to XLA, which has no strings and drops assertions."""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+    if tf.executing_eagerly():
+        return False
+    return _is_a_tpu_shard.get() or tf.__internal__.get_enclosing_xla_context() is not None
+
+
+@contextlib.contextmanager
+def as_a_tpu_shard(count: int) -> Iterator[None]:
+    """Has heads and `CrossShardOptimizer` build what they would for one of `count` TPU shards."""
+    token = _is_a_tpu_shard.set(True)
+    try:
+        with tpu_function.tpu_shard_context(count):
+            yield
+    finally:
+        _is_a_tpu_shard.reset(token)
+
+
+def cross_replica_sum_function() -> tuple[object, str]:
+    """The module and name of the function that every `cross_replica_sum` ends in."""
+    return gen_tpu_ops, "cross_replica_sum"
+
+
+def replica_id_function() -> tuple[object, str]:
+    return xla, "replica_id"
 
 
 def eager_mode() -> contextlib.AbstractContextManager[None]:

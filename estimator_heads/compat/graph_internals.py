@@ -6,7 +6,13 @@ from typing import cast
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import control_flow_ops, control_flow_util, summary_ops_v2
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_ops,
+    control_flow_util,
+    summary_ops_v2,
+    while_v2,
+)
 
 
 def orders_its_ops(graph: tf.Graph) -> bool:
@@ -53,6 +59,48 @@ def when_traced(body: tf.Graph, finish: Callable[[], None]) -> None:
 def is_in_v1_control_flow() -> bool:
     """Whether ops are now built in a v1 loop or branch, which has no graph of its own."""
     return tf.compat.v1.get_default_graph()._get_control_flow_context() is not None
+
+
+def is_in_a_v1_loop(op: tf.Operation | None = None) -> bool:
+    """Whether an op, or else the next one to be built, is in such a loop."""
+    context = (op or tf.compat.v1.get_default_graph())._get_control_flow_context()
+    return control_flow_util.GetContainingWhileContext(context) is not None
+
+
+def loop_with_a_body(
+    condition: Callable[..., tf.Tensor],
+    body: Callable[..., list[tf.Tensor]],
+    start: list[tf.Tensor],
+) -> list[tf.Tensor]:
+    """A loop as TensorFlow 2 builds it, even in a program that has turned that off."""
+    return list(while_v2.while_loop(condition, body, start, parallel_iterations=1, back_prop=False))
+
+
+def branch_with_bodies(
+    condition: tf.Tensor, if_true: Callable[[], tf.Tensor], if_false: Callable[[], tf.Tensor]
+) -> tf.Tensor:
+    """The same for a branch."""
+    return cond_v2.cond_v2(condition, if_true, if_false)
+
+
+def import_nodes(
+    definition: tf.compat.v1.GraphDef, inputs: Mapping[str, tf.Tensor], source: tf.Graph
+) -> dict[str, tf.Operation]:
+    """Adds nodes to the current graph, with the functions of `source` that they may call.
+
+    Returns:
+        The new op for each node's name.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    for function in list(source._functions.values()):
+        graph._add_function_recursive(function)
+    names = [node.name for node in definition.node]
+    imported = tf.graph_util.import_graph_def(definition, dict(inputs), names, "replay")
+    return dict(zip(names, imported, strict=True))
+
+
+def set_attribute(op: tf.Operation, name: str, value: tf.compat.v1.AttrValue) -> None:
+    op._set_attr(name, value)
 
 
 def seen_from(op: tf.Operation, viewer: tf.Operation | None) -> tf.Operation | None:

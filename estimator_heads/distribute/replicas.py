@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
-from estimator_heads.distribute import joining
+from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.reductions import is_sum
 from estimator_heads.metrics.layout import Packed
 
@@ -157,7 +157,7 @@ class TpuShards(Replicas):
     def merge_reduced_loss(
         self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str
     ) -> tf.Tensor:
-        if any(op.type == "CrossReplicaSum" for op in graphs.ancestors([loss.op])):
+        if any(map(cross_shard.is_a_sum, graphs.ancestors([loss.op]))):
             return loss
         total = tf.compat.v1.tpu.cross_replica_sum
         if not is_sum(reduction):

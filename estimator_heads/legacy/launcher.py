@@ -1,7 +1,7 @@
 """The `estimator-heads` command, which runs an old program with no edit at all.
 
-estimator-heads run [--tf1] program.py [its arguments]
-estimator-heads run [--tf1] -m package.module [its arguments]
+estimator-heads run [--tf1] [--devices=...] program.py [its arguments]
+estimator-heads run [--tf1] [--devices=...] -m package.module [its arguments]
 """
 
 import argparse
@@ -10,9 +10,12 @@ import os
 import runpy
 import sys
 
+from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.legacy import tf1
 from estimator_heads.legacy.install import install
+from estimator_heads.replicated.devices import device_names
+from estimator_heads.tpu import TPUEstimator
 
 _KERAS_2_SWITCH = "TF_USE_LEGACY_KERAS"
 
@@ -21,7 +24,12 @@ def main() -> None:
     options = (parser := _parser()).parse_args()
     if not (options.module or (options.program and os.path.exists(options.program[0]))):
         parser.error(f"run needs a program's file, or -m and a module, got {options.program[:1]}")
+    if options.devices and compat.HAS_ESTIMATOR:
+        parser.error(
+            "--devices needs TensorFlow 2.16 or later: on 2.15 a program gets the real TPUEstimator"
+        )
     _choose_keras_2()
+    TPUEstimator.default_devices = options.devices
     install()
     if options.tf1:
         tf1.pretend()
@@ -46,10 +54,19 @@ def _parser() -> argparse.ArgumentParser:
         "--tf1", action="store_true", help="Give it TensorFlow 1's names and behaviour."
     )
     run.add_argument(
+        "--devices",
+        type=device_list,
+        help="Run the shards of a TPUEstimator(use_tpu=True) on these, such as gpu:0,gpu:1.",
+    )
+    run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="A module, and its arguments."
     )
     run.add_argument("program", nargs=argparse.REMAINDER, help="A file, and its arguments.")
     return parser
+
+
+def device_list(text: str) -> list[str]:
+    return device_names("estimator-heads run", [name.strip() for name in text.split(",")])
 
 
 def _choose_keras_2() -> None:

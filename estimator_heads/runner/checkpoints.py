@@ -120,7 +120,11 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
             run_context.request_stop()
 
     def end(self, session: Session) -> None:
-        if self._has_unsaved_steps:
+        # A call of many steps that the end of the input cuts short never reaches `after_run`.
+        has_moved = session.run(self._step) != self._timer.last_triggered_step()
+        if self._has_unsaved_steps or (
+            has_moved and not self._config.train_distribute and not self._config.num_ps_replicas
+        ):
             self._announce(session, self._save(session))
         with self.termination.held_back(False):
             for listener in self._listeners:

@@ -1,6 +1,7 @@
 """`Estimator`: trains, evaluates, predicts with and exports a `model_fn`."""
 
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -145,6 +146,7 @@ class Estimator:
             hooks.append(tf.compat.v1.train.StopAtStepHook(steps, max_steps))
         if model.config.train_distribute:
             sessions.start_server(model.config)
+        model = self._model_to_run(dataclasses.replace(model, steps=steps, max_steps=max_steps))
         loops.train(model, self.__bound_input_fn(input_fn, ModeKeys.TRAIN), hooks, listeners)
         return self
 
@@ -169,7 +171,7 @@ class Estimator:
             The metrics by name, `loss`, which is the mean over the batches, and `global_step`.
         """
         validation.optional_number("Estimator.evaluate", "steps", steps, least=1)
-        model = self.__model(ModeKeys.EVAL, checkpoint_path)
+        model = self._model_to_run(self.__model(ModeKeys.EVAL, checkpoint_path))
         if (strategy := self.config.eval_distribute) is not None:
             validation.warn(
                 "RunConfig: evaluation runs on one device, whatever eval_distribute is."
@@ -200,7 +202,7 @@ class Estimator:
         Yields:
             A NumPy array, or a dict of them, for each example, or `[batch, ...]` for each batch.
         """
-        model = self.__model(ModeKeys.PREDICT, checkpoint_path)
+        model = self._model_to_run(self.__model(ModeKeys.PREDICT, checkpoint_path))
         source_fn = self.__bound_input_fn(input_fn, model.mode)
         for batch in loops.predict(model, source_fn, predict_keys, read_hooks(hooks)):
             if yield_single_examples:
@@ -306,6 +308,10 @@ class Estimator:
     def __bound_input_fn(self, input_fn: InputFn, mode: str) -> InputFn:
         check_input_fn(input_fn)
         return functools.partial(self._call_input_fn, input_fn, mode)
+
+    def _model_to_run(self, model: Model) -> Model:
+        """What `train`, `evaluate` or `predict` runs. `TPUEstimator` runs the model in shards."""
+        return model
 
     def _params_for(self, mode: str, caller: Literal["input_fn", "model_fn", "export"]) -> Any:
         """What a function gets as `params`. `TPUEstimator` adds the mode's batch size."""

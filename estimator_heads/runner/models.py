@@ -23,6 +23,8 @@ class Model:
 
     Attributes:
         series: The Estimator's checkpoints, unless the caller has asked for one in particular.
+        steps: The limit that `train` was given, if it was.
+        max_steps: Likewise.
     """
 
     mode: str
@@ -31,16 +33,14 @@ class Model:
     checkpoint: str | None
     warm_start: WarmStartSettings | None
     series: Series | None = None
+    steps: int | None = None
+    max_steps: int | None = None
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:
         """A seeded graph with a global step. For training, it places ops as the config says."""
         config, training = self.config, self.mode == ModeKeys.TRAIN
-        with tf.Graph().as_default() as graph, contextlib.ExitStack() as scopes:
-            if training and config.train_distribute:
-                scopes.enter_context(config.train_distribute.scope())
-            elif training:
-                scopes.enter_context(graph.device(config.device_fn or _device_setter(config)))
+        with tf.Graph().as_default() as graph, self._graph_settings():
             tf.compat.v1.set_random_seed(config.tf_random_seed)
             step = tf.compat.v1.train.create_global_step()
             if training and config.train_distribute:
@@ -54,23 +54,34 @@ class Model:
     def build(self, source_fn: Callable[..., inputs.Source]) -> tuple[EstimatorSpec, list[Hook]]:
         """The spec, fed by an input function, and the hooks that start the input."""
         with keras_graph.building_a_model(self.mode):
-            if tf.distribute.has_strategy():
-                strategy, config = tf.distribute.get_strategy(), self.config
-                context = tf.distribute.InputContext(
-                    config.num_worker_replicas,
-                    cluster_of(config).trainer_id,
-                    strategy.num_replicas_in_sync,
-                )
-                spec, hooks = strategies.replicated_spec(strategy, context, source_fn, self.spec_fn)
-            else:
-                with tf.device("/cpu:0"):
-                    source = source_fn()
-                features, labels, hooks = inputs.read(source)
-                spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
-            spec = keras_graph.completed(spec)
+            spec, hooks = self._spec(source_fn)
         if self.checkpoint is None and self.warm_start is not None:
             warm_start(self.warm_start)
         return spec, hooks
+
+    def _graph_settings(self) -> contextlib.AbstractContextManager[object]:
+        config = self.config
+        if self.mode != ModeKeys.TRAIN:
+            return contextlib.nullcontext()
+        if config.train_distribute:
+            return config.train_distribute.scope()  # type: ignore[no-any-return]
+        return tf.compat.v1.device(config.device_fn or _device_setter(config))  # type: ignore[no-any-return]
+
+    def _spec(self, source_fn: Callable[..., inputs.Source]) -> tuple[EstimatorSpec, list[Hook]]:
+        if tf.distribute.has_strategy():
+            strategy, config = tf.distribute.get_strategy(), self.config
+            context = tf.distribute.InputContext(
+                config.num_worker_replicas,
+                cluster_of(config).trainer_id,
+                strategy.num_replicas_in_sync,
+            )
+            spec, hooks = strategies.replicated_spec(strategy, context, source_fn, self.spec_fn)
+        else:
+            with tf.device("/cpu:0"):
+                source = source_fn()
+            features, labels, hooks = inputs.read(source)
+            spec = self.spec_fn(features, None if self.mode == ModeKeys.PREDICT else labels)
+        return keras_graph.completed(spec), hooks
 
 
 def _device_setter(config: RunConfig) -> Callable[[tf.Operation], str] | None:

@@ -82,13 +82,15 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
 
     def as_estimator_spec(self) -> EstimatorSpec:
         """The same model for a CPU or GPU, with the host's functions called in place."""
-        host_hooks = () if self.host_call is None else (RunWithEachStep(_call(self.host_call)),)
+        host_hooks = (
+            () if self.host_call is None else (RunWithEachStep(call_on_the_host(self.host_call)),)
+        )
         return EstimatorSpec(
             self.mode,
             self.predictions,
             self.loss,
             self.train_op,
-            None if self.eval_metrics is None else _call(self.eval_metrics),
+            None if self.eval_metrics is None else call_on_the_host(self.eval_metrics),
             self.export_outputs,
             scaffold=self.scaffold_fn() if self.scaffold_fn else None,
             training_hooks=(*self.training_hooks, *host_hooks),
@@ -97,7 +99,8 @@ class TPUEstimatorSpec(_Spec):  # type: ignore[misc, valid-type]
         )
 
 
-def _call(host_call: HostCall) -> Any:
+def call_on_the_host(host_call: HostCall) -> Any:
+    """Calls the function with its tensors, by name if they are a dict."""
     function, tensors = host_call
     return function(**tensors) if isinstance(tensors, Mapping) else function(*tensors)
 
@@ -113,6 +116,6 @@ def _check_host_call(name: str, host_call: object) -> None:
     if not isinstance(tensors, Mapping | tuple | list):
         raise ValueError(f"TPUEstimatorSpec: {name}[1] must be a list or dict, got {tensors!r}.")
     try:  # Binding the tensors to the signature finds a mismatch without running the function.
-        _call((inspect.signature(function).bind, tensors))
+        call_on_the_host((inspect.signature(function).bind, tensors))
     except TypeError as error:
         raise ValueError(f"TPUEstimatorSpec: {name}[0] cannot take its tensors: {error}") from None

@@ -1,162 +1,48 @@
-"""`TPUEstimator` and its settings, for running such programs on a CPU or GPU."""
+"""`TPUEstimator`: runs a TPU program in shards, or as a plain model."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.model_fn import ModelFn
+from estimator_heads.model_fn import ModelFn, call_as_it_is, call_with_accepted
+from estimator_heads.replicated.devices import Device, device_names
 from estimator_heads.runner import run_config
 from estimator_heads.runner.estimator import Estimator
+from estimator_heads.runner.inputs import InputFn, Source
+from estimator_heads.runner.models import Model
 from estimator_heads.runner.warm_start import WarmStartSettings
+from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.tpu.config import InputPipelineConfig as InputPipelineConfig
+from estimator_heads.tpu.config import RunConfig as RunConfig
+from estimator_heads.tpu.config import TPUConfig as TPUConfig
+from estimator_heads.tpu.config import loop_seconds
+from estimator_heads.tpu.feeding import Context, Feeding
+from estimator_heads.tpu.hardware import Tpu
+from estimator_heads.tpu.local import LocalDevices
+from estimator_heads.tpu.model import Cores, ShardedModel
 from estimator_heads.tpu.params import extended
-from estimator_heads.type_aliases import Hook, Path
+from estimator_heads.type_aliases import Features, Labels, Path
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_TPU_ADVICE = (
-    "This TPUEstimator runs on CPUs and GPUs. To reach a TPU, use TensorFlow 2.15's own "
-    "TPUEstimator, or eh.training under tf.distribute.TPUStrategy."
-)
-
-
-class InputPipelineConfig:
-    """The values of `TPUConfig.per_host_input_for_training`."""
-
-    PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = range(1, 6)
-
-
-class _TPUSettings(NamedTuple):
-    iterations_per_loop: int | str = 2
-    num_shards: int | None = None
-    num_cores_per_replica: int | None = None
-    per_host_input_for_training: int = InputPipelineConfig.PER_HOST_V1
-    tpu_job_name: str | None = None
-    initial_infeed_sleep_secs: float | None = None
-    input_partition_dims: Sequence[Any] | None = None
-    eval_training_input_configuration: int = InputPipelineConfig.PER_HOST_V1
-    experimental_host_call_every_n_steps: int = 1
-    experimental_allow_per_host_v2_parallel_get_next: bool = False
-    experimental_feed_hook: Hook | None = None
-
-
-class TPUConfig(_TPUSettings):
-    """How a TPU would be driven.
-
-    The fields are kept for a program to read. None has any effect on a CPU or GPU, as with
-    `use_tpu=False` on TensorFlow 2.15.
-
-    Example:
-        `RunConfig(TPUConfig(iterations_per_loop=100))`
-    """
-
-    @functools.wraps(_TPUSettings.__new__)  # type: ignore[misc]
-    def __new__(cls, *args: Any, **kwargs: Any) -> "TPUConfig":
-        config = super().__new__(cls, *args, **kwargs)
-        if not isinstance(per_host := config.per_host_input_for_training, bool):
-            return config
-        modes = InputPipelineConfig
-        return config._replace(
-            per_host_input_for_training=modes.PER_HOST_V1 if per_host else modes.PER_SHARD_V1
-        )
-
-
-class RunConfig(run_config.RunConfig):
-    """An `eh.RunConfig` with a `tpu_config`.
-
-    The keyword-only arguments are those of `eh.RunConfig`.
-
-    Args:
-        tpu_config: Defaults to `TPUConfig()`.
-        evaluation_master: The server that evaluates and predicts. Defaults to `master`.
-        master: The server that trains, on its CPU or GPU. Defaults to that of `TF_CONFIG`.
-        cluster: Must be `None`, since it would address a TPU.
-
-    Example:
-        `RunConfig(TPUConfig(num_shards=8), model_dir="runs/first", save_checkpoints_steps=1000)`
-    """
-
-    cluster = None
-
-    def __init__(
-        self,
-        tpu_config: TPUConfig | None = None,
-        evaluation_master: str | None = None,
-        master: str | None = None,
-        cluster: tf.distribute.cluster_resolver.ClusterResolver | None = None,
-        *,
-        model_dir: Path | None = None,
-        tf_random_seed: int | None = None,
-        save_summary_steps: int | None = 100,
-        save_checkpoints_steps: int | None = run_config.UNSET,
-        save_checkpoints_secs: float | None = run_config.UNSET,
-        session_config: tf.compat.v1.ConfigProto | None = None,
-        keep_checkpoint_max: int | None = 5,
-        keep_checkpoint_every_n_hours: float | None = 10000,
-        log_step_count_steps: int | None = 100,
-        train_distribute: tf.distribute.Strategy | None = None,
-        device_fn: Callable[[tf.Operation], str] | None = None,
-        protocol: str | None = None,
-        eval_distribute: tf.distribute.Strategy | None = None,
-        experimental_distribute: object = None,
-        experimental_max_worker_delay_secs: float | None = None,
-        session_creation_timeout_secs: float = 7200,
-        checkpoint_save_graph_def: bool = True,
-    ) -> None:
-        validation.unsupported("RunConfig", "cluster", cluster, _TPU_ADVICE)
-        super().__init__(
-            model_dir=model_dir,
-            tf_random_seed=tf_random_seed,
-            save_summary_steps=save_summary_steps,
-            save_checkpoints_steps=save_checkpoints_steps,
-            save_checkpoints_secs=save_checkpoints_secs,
-            session_config=session_config,
-            keep_checkpoint_max=keep_checkpoint_max,
-            keep_checkpoint_every_n_hours=keep_checkpoint_every_n_hours,
-            log_step_count_steps=log_step_count_steps,
-            train_distribute=train_distribute,
-            device_fn=device_fn,
-            protocol=protocol,
-            eval_distribute=eval_distribute,
-            experimental_distribute=experimental_distribute,
-            experimental_max_worker_delay_secs=experimental_max_worker_delay_secs,
-            session_creation_timeout_secs=session_creation_timeout_secs,
-            checkpoint_save_graph_def=checkpoint_save_graph_def,
-        )
-        self._change(session_config=session_config)  # This kind has no default in a cluster.
-        self._master, self._evaluation_master = master, evaluation_master
-        self.tpu_config = tpu_config or TPUConfig()
-
-    @property
-    def master(self) -> str:
-        """The server that training sessions connect to."""
-        return super().master if self._master is None else self._master
-
-    @property
-    def evaluation_master(self) -> str:
-        """The server that evaluation and prediction connect to."""
-        if self._evaluation_master is not None:
-            return self._evaluation_master
-        return super().evaluation_master or self.master
-
-    def replace(
-        self, *, tpu_config: TPUConfig = run_config.UNSET, **changes: "Unpack[run_config.Settings]"
-    ) -> "RunConfig":
-        """A copy with some settings changed, which may include `tpu_config`."""
-        other = super().replace(**changes)
-        if tpu_config is not run_config.UNSET:
-            other.tpu_config = tpu_config
-        return other
+_OWNER = "TPUEstimator"
+_SIZE_ARGUMENTS = {
+    ModeKeys.TRAIN: "train_batch_size",
+    ModeKeys.EVAL: "eval_batch_size",
+    ModeKeys.PREDICT: "predict_batch_size",
+}
 
 
 class TPUEstimator(Estimator):
     """An `Estimator` that puts each mode's batch size in `params["batch_size"]`.
 
-    It runs a program that was written for a TPU on a CPU or GPU.
+    With `use_tpu=True` the `model_fn` is called once, for one shard of fixed shape, and that runs
+    on each of `devices`, or else on each core of the config's TPU. No TPU has run this yet.
 
     Args:
         model_fn: As for an `Estimator`. It may also return a `TPUEstimatorSpec`.
@@ -164,21 +50,27 @@ class TPUEstimator(Estimator):
         config: An `eh.tpu.RunConfig`.
         params: A dict or `HParams` without `batch_size`. Functions get it with that added, except
             in an export, and the `model_fn` also with `use_tpu`.
-        use_tpu: Must be `False`.
-        train_batch_size: `params["batch_size"]` in training.
-        eval_batch_size: `params["batch_size"]` in evaluation.
-        predict_batch_size: `params["batch_size"]` in prediction.
-        batch_axis: Ignored, since it matters only on a TPU.
-        eval_on_tpu: Ignored too.
+        use_tpu: Whether to run in shards. `False` runs the `model_fn` as an `Estimator` does.
+        train_batch_size: The rows of a training step, over all shards.
+        eval_batch_size: The same in evaluation.
+        predict_batch_size: The same in prediction, where a short batch is padded.
+        batch_axis: A pair for the features and the labels, each an axis or a dict of axes by key,
+            along which to split a batch. Defaults to 0.
+        eval_on_tpu: Whether evaluation runs in shards too.
         export_to_tpu: Gets a warning, since an export has a graph for the CPU only.
         export_to_cpu: May be `False` only beside `export_to_tpu`, and changes nothing.
         warm_start_from: As for an `Estimator`.
         embedding_config_spec: Must be `None`.
         export_saved_model_api_version: Ignored, since it concerns the graph for a TPU.
+        devices: This machine's GPUs or CPUs, one for each shard. The first holds the variables.
+        jit_compile: Whether XLA compiles the shards on `devices`.
 
     Example:
-        `TPUEstimator(model_fn, config=RunConfig(), use_tpu=False, train_batch_size=64)`
+        `TPUEstimator(model_fn, train_batch_size=64, devices=["/gpu:0", "/gpu:1"])`
     """
+
+    default_devices: Sequence[str] | None = None
+    """The `devices` of a program that names none. `estimator-heads run --devices` sets them."""
 
     def __init__(
         self,
@@ -197,27 +89,92 @@ class TPUEstimator(Estimator):
         warm_start_from: Path | WarmStartSettings | None = None,
         embedding_config_spec: None = None,
         export_saved_model_api_version: object = 1,
+        *,
+        devices: Sequence[Device] | None = None,
+        jit_compile: bool = False,
     ) -> None:
-        owner = "TPUEstimator"
-        validation.unsupported(owner, "use_tpu", use_tpu, f"Pass use_tpu=False. {_TPU_ADVICE}")
         if export_to_tpu:
-            validation.warn(
-                "TPUEstimator: export_to_tpu is ignored. Exports serve on a CPU or GPU."
-            )
+            validation.warn(f"{_OWNER}: export_to_tpu is ignored. Exports serve on a CPU or GPU.")
         elif not export_to_cpu:
             raise ValueError("TPUEstimator needs export_to_cpu or export_to_tpu, got neither.")
-        validation.unsupported(owner, "embedding_config_spec", embedding_config_spec, _TPU_ADVICE)
+        advice = "Use embedding_column or tf.nn.embedding_lookup, not TPU embeddings."
+        validation.unsupported(_OWNER, "embedding_config_spec", embedding_config_spec, advice)
         super().__init__(model_fn, model_dir, config or RunConfig(), params, warm_start_from)
         if "batch_size" in self._params:
             raise ValueError(f"params must leave batch_size to TPUEstimator, got {params}.")
-        self._batch_sizes = {
-            ModeKeys.TRAIN: train_batch_size,
-            ModeKeys.EVAL: eval_batch_size,
-            ModeKeys.PREDICT: predict_batch_size,
+        sizes = (train_batch_size, eval_batch_size, predict_batch_size)
+        self._batch_sizes = dict(zip(_SIZE_ARGUMENTS, sizes, strict=True))
+        for argument, size in zip(_SIZE_ARGUMENTS.values(), sizes, strict=True):
+            validation.optional_number(_OWNER, argument, size, least=1)
+        self.__sharded_modes = {
+            mode for mode in _SIZE_ARGUMENTS if use_tpu and (eval_on_tpu or mode != ModeKeys.EVAL)
         }
-        validation.optional_number(owner, "train_batch_size", train_batch_size, least=1)
-        validation.optional_number(owner, "eval_batch_size", eval_batch_size, least=1)
-        validation.optional_number(owner, "predict_batch_size", predict_batch_size, least=1)
+        self.__batch_axis, self.__local = batch_axis, None
+        devices = self.default_devices if devices is None else devices
+        if use_tpu:
+            _check_config(self.config)
+        if devices is not None and not use_tpu:
+            validation.warn(f"{_OWNER}: the devices {devices} are not used, since use_tpu=False.")
+        elif devices is not None:
+            self.__local = LocalDevices(device_names(_OWNER, devices), jit_compile)
+            self._config = self.__local.session_settings(self.__tpu_run_config)
+
+    @functools.cached_property
+    def _cores(self) -> Cores:
+        if self.__local is not None:
+            return self.__local
+        tf.get_logger().warning("TPUEstimator's path to a TPU has not been run on TPU hardware.")
+        return Tpu.named_by(self.__tpu_run_config)
+
+    @property
+    def __tpu_run_config(self) -> RunConfig:
+        assert isinstance(self.config, RunConfig)
+        return self.config
+
+    def _model_to_run(self, model: Model) -> Model:
+        if model.mode not in self.__sharded_modes:
+            return model
+        config, feeding = self.__tpu_run_config, self.__feeding(model.mode)
+        settings = self._cores.session_settings(config)
+        iterations = config.tpu_config.iterations_per_loop
+        if every := config.log_step_count_steps:  # The hook that logs counts calls, not steps.
+            calls = 1 if loop_seconds(iterations) else math.ceil(every / int(iterations))
+            settings = settings.replace(log_step_count_steps=calls)
+        fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
+        fields |= {"spec_fn": functools.partial(self.__build_a_shard, feeding), "config": settings}
+        return ShardedModel(
+            **fields, cores=self._cores, feeding=feeding, tpu_config=config.tpu_config
+        )
+
+    def __feeding(self, mode: str) -> Feeding:
+        if (size := self._batch_sizes[mode]) is None:
+            raise ValueError(f"{_OWNER}: use_tpu=True needs {_SIZE_ARGUMENTS[mode]}, got None.")
+        tpu_config = self.__tpu_run_config.tpu_config
+        return Feeding.of(mode, self._cores.count, size, tpu_config, self.__batch_axis)
+
+    def __build_a_shard(
+        self, feeding: Feeding, features: Features, labels: Labels
+    ) -> EstimatorSpec | TPUEstimatorSpec:
+        added = {
+            "batch_size": feeding.shard_size,
+            "use_tpu": True,
+            "context": Context(feeding.shards),
+        }
+        params = extended(self.params, added, fallbacks={})
+        return call_as_it_is(self._model_fn, features, labels, feeding.mode, params, self.config)
+
+    def _call_input_fn(
+        self, input_fn: InputFn, mode: str, input_context: tf.distribute.InputContext | None = None
+    ) -> Source:
+        if mode not in self.__sharded_modes or input_context is None:
+            return super()._call_input_fn(input_fn, mode, input_context)
+        feeding = self.__feeding(mode)
+        call = input_context.input_pipeline_id, input_context.num_input_pipelines
+        added = {"batch_size": feeding.input_size, "context": Context(feeding.shards, *call)}
+        params = extended(self.params, added, fallbacks={"use_tpu": True})
+        return call_with_accepted(
+            input_fn, mode=mode, params=params, config=self.config, input_context=input_context
+        )
 
     def _params_for(self, mode: str, caller: str) -> Any:
         size, device = {"batch_size": self._batch_sizes[mode]}, {"use_tpu": False}
@@ -226,3 +183,23 @@ class TPUEstimator(Estimator):
         if caller == "export":  # A server's requests may be of any size.
             return extended(self.params, device, fallbacks=size)
         return extended(self.params, size | device, fallbacks={})
+
+
+def _check_config(config: run_config.RunConfig) -> None:
+    """Refuses what shards cannot honour."""
+    if not isinstance(config, RunConfig):
+        raise ValueError(f"{_OWNER}: use_tpu=True needs an eh.tpu.RunConfig, got {config!r:.80}.")
+    given, advice = config.tpu_config, "Each shard runs the whole model."
+    loop_seconds(given.iterations_per_loop)
+    cores = None if given.num_cores_per_replica == 1 else given.num_cores_per_replica
+    validation.unsupported("TPUConfig", "num_cores_per_replica", cores, advice)
+    validation.unsupported("TPUConfig", "input_partition_dims", given.input_partition_dims, advice)
+    advice = "There is no infeed."
+    validation.unsupported(
+        "TPUConfig", "experimental_feed_hook", given.experimental_feed_hook, advice
+    )
+    advice = "The shards are the distribution."
+    validation.unsupported(_OWNER, "train_distribute", config.train_distribute, advice)
+    validation.unsupported(
+        _OWNER, "a cluster with parameter servers", config.num_ps_replicas, advice
+    )

@@ -2,8 +2,9 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
@@ -11,20 +12,30 @@ from estimator_heads import compat
 from estimator_heads.model_fn import ModelFn
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.tpu.estimator import TPUEstimator
+from estimator_heads.tpu.hardware import Tpu
+from estimator_heads.tpu.shard import Shard
 from estimator_heads.type_aliases import Hook
 
 v1 = tf.compat.v1
 
 
-class _GraphBuilt(BaseException):
-    """Carries the graph out. It is not an `Exception`, which TPUEstimator would catch and log."""
+class _Built(BaseException):
+    """Carries the result out. It is not an `Exception`, which TPUEstimator would catch and log."""
 
 
 class _StopBeforeSession(Hook):  # type: ignore[misc]
     """Interrupts the Estimator when its graph is complete and no session is open yet."""
 
     def begin(self) -> None:
-        raise _GraphBuilt(v1.get_default_graph())
+        raise _Built(v1.get_default_graph())
+
+
+class _StopAtTheShard(Tpu):
+    """Interrupts our Estimator when it has recorded a shard."""
+
+    def run(self, shard: Shard, batches: Sequence[Sequence[tf.Tensor]]) -> NoReturn:
+        raise _Built(shard)
 
 
 def build_tpu_graph(
@@ -36,23 +47,60 @@ def build_tpu_graph(
     cores: int = 2,
     batch_size: int = 8,
     control_flow_v2: bool = True,
+    ours: bool = not compat.HAS_ESTIMATOR,
 ) -> tf.Graph:
-    """The graph of one mode, for a made-up TPU with `cores` cores. See `check_tpu`."""
-    tpu, hooks = v1.estimator.tpu, [_StopBeforeSession()]
-    with (
-        tempfile.TemporaryDirectory() as model_dir,
-        _control_flow_version(control_flow_v2),
-        compat.imaginary_tpu(cores),
-    ):
-        sizes = {f"{name}_batch_size": batch_size for name in ("train", "eval", "predict")}
-        estimator = tpu.TPUEstimator(model_fn, model_dir, tpu.RunConfig(), params, **sizes)
+    """The graph of one mode, for a made-up TPU with `cores` cores. See `check_tpu`.
+
+    Args:
+        ours: Whether this library's `TPUEstimator` builds it, and not TensorFlow 2.15's.
+    """
+    with _control_flow_version(control_flow_v2), compat.imaginary_tpu(cores):
+        return _build(model_fn, input_fn, mode, params, batch_size, Tpu(cores) if ours else None)
+
+
+def build_a_shard(
+    model_fn: ModelFn,
+    input_fn: InputFn,
+    mode: str,
+    *,
+    params: Mapping[str, Any] | None,
+    cores: int,
+    batch_size: int,
+    control_flow_v2: bool,
+) -> Shard:
+    """What one core of that TPU would compute in a step."""
+    with _control_flow_version(control_flow_v2), compat.imaginary_tpu(cores):
+        shard: Shard = _build(model_fn, input_fn, mode, params, batch_size, _StopAtTheShard(cores))
+    return shard
+
+
+def _build(
+    model_fn: ModelFn,
+    input_fn: InputFn,
+    mode: str,
+    params: Mapping[str, Any] | None,
+    batch_size: int,
+    tpu: Tpu | None,
+) -> Any:
+    sizes: dict[str, Any] = {
+        f"{name}_batch_size": batch_size for name in ("train", "eval", "predict")
+    }
+    hooks = [_StopBeforeSession()]
+    with tempfile.TemporaryDirectory() as model_dir, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is no checkpoint")
+        if tpu is None:
+            real = v1.estimator.tpu
+            estimator = real.TPUEstimator(model_fn, model_dir, real.RunConfig(), params, **sizes)
+        else:
+            estimator = TPUEstimator(model_fn, model_dir, params=params, **sizes)
+            estimator._cores = tpu
         try:
             if mode == ModeKeys.PREDICT:
                 next(estimator.predict(input_fn, hooks=hooks))
             else:
                 run = estimator.train if mode == ModeKeys.TRAIN else estimator.evaluate
                 run(input_fn, hooks=hooks, steps=1)
-        except _GraphBuilt as built:
+        except _Built as built:
             return built.args[0]
     raise RuntimeError("TPUEstimator returned without building a graph.")
 

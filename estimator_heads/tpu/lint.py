@@ -35,7 +35,7 @@ _Callers = tuple[tf.Operation, ...]
 def faults(graph: tf.Graph, training: bool) -> Iterator[Fault]:
     """Each fault's kind and op. Unused ops count too: XLA rejects them on a CPU."""
     _register_xla_kernels()
-    ops = graph.get_operations()
+    ops = _outermost_ops(graph)
     device_ops = dict(_with_bodies(filter(_on_tpu, ops), callers=()))
     for op in device_ops:
         if kind := _fault_kind(op):
@@ -46,13 +46,24 @@ def faults(graph: tf.Graph, training: bool) -> Iterator[Fault]:
         yield from _training_faults(graph, device_ops)
 
 
+def _outermost_ops(graph: tf.Graph) -> list[tf.Operation]:
+    """The graph's ops, and those of a loop on the host, which is where ours replicates a step."""
+    ops = graph.get_operations()
+    loops = [op for op in ops if op.type == "While" and not _on_tpu(op)]
+    bodies = [body.get_operations() for op in loops for body in graph_internals.called_graphs(op)]
+    return [*ops, *(op for body in bodies if any(map(_on_tpu, body)) for op in body)]
+
+
 def _fault_kind(op: tf.Operation) -> str | None:
     """Why a TPU could not run this op, or `None` if it could."""
-    if op.type == "OutfeedEnqueueTuple":
-        if any(tensor.dtype not in _FEEDABLE_DTYPES for tensor in op.inputs):
-            return "outfeed-dtype"
-        if not all(tensor.shape.is_fully_defined() for tensor in op.inputs):
-            return "outfeed-shape"
+    returned = [tensor for tensor in op.outputs if _is_read_by(tensor, "TPUReplicatedOutput")]
+    sent = op.inputs if op.type == "OutfeedEnqueueTuple" else returned
+    if any(tensor.dtype not in _FEEDABLE_DTYPES for tensor in sent):
+        return "outfeed-dtype"
+    if not all(tensor.shape.is_fully_defined() for tensor in sent):
+        return "outfeed-shape"
+    if _gives_a_shard_its_batch(op) and any(tensor.dtype == tf.string for tensor in op.outputs):
+        return "strings"
     if op.type in _TPU_RUNTIME_OPS | _DROPPED_BY_XLA:
         return None
     dtypes = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
@@ -70,7 +81,8 @@ def _fault_kind(op: tf.Operation) -> str | None:
 def _training_faults(graph: tf.Graph, device_ops: dict[tf.Operation, _Callers]) -> Iterator[Fault]:
     """The ways in which the train op would run without training one model."""
     train_ops = [getattr(update, "op", update) for update in graph.get_collection("_tpu_train_op")]
-    running = graphs.ancestors(train_ops)
+    # Our TPUEstimator has no such collection, and replicates only the ops that run.
+    running = graphs.ancestors(train_ops) if train_ops else set(device_ops)
     # Each variable that a step writes, with the op that writes it and the calls around that op.
     writes = [
         (variable.name, {op, *callers})
@@ -85,7 +97,7 @@ def _training_faults(graph: tf.Graph, device_ops: dict[tf.Operation, _Callers]) 
     if not trainable & written:
         yield "nothing-trained", None
     # What depends on a shard's own rows, with no sum across shards between, differs by shard.
-    infeed = [op for op in device_ops if op.type == "InfeedDequeueTuple"]
+    infeed = [op for op in device_ops if _gives_a_shard_its_batch(op)]
     per_shard = graphs.descendants(infeed, stop=lambda op: op.type == "CrossReplicaSum")
     unsynced = [op for name, writers in writes if name in trainable for op in writers & per_shard]
     if unsynced:
@@ -127,6 +139,15 @@ def _bypasses_the_outfeed(op: tf.Operation) -> bool:
     if not any(source.type == "TPUReplicatedOutput" for source in sources):
         sources += op.control_inputs
     return any(source.graph is not op.graph or _on_tpu(source) for source in sources)
+
+
+def _is_read_by(tensor: tf.Tensor, op_type: str) -> bool:
+    return any(op.type == op_type for op in tensor.consumers())
+
+
+def _gives_a_shard_its_batch(op: tf.Operation) -> bool:
+    is_an_argument = any(tensor.op.type == "TPUReplicatedInput" for tensor in op.inputs)
+    return bool(is_an_argument or op.type == "InfeedDequeueTuple")
 
 
 def _on_tpu(op: tf.Operation) -> bool:

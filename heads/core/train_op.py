@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from estimator_heads import compat, graphs, keras_graph, optimizers
 from estimator_heads.compat import keras_compat
-from estimator_heads.distribute import replicas
+from estimator_heads.distribute import cross_shard, replicas
 from estimator_heads.type_aliases import Fetch, Optimizer, Optimizers, Variable
 
 
@@ -62,7 +62,7 @@ def _minimize(
     # batch which fails the head's checks changes nothing.
     with graphs.new_ops() as built:
         update = keras_graph.optimizer_step(adapter, synced, step, loss)
-    if any(op.type == "CrossReplicaSum" for op in built):
+    if any(map(cross_shard.is_a_sum, built)):
         raise ValueError(
             f"{owner}: optimizer must not hide a CrossShardOptimizer inside another wrapper, got "
             f"{training.optimizer!r}. Leave it out: the head syncs the gradients."
@@ -109,7 +109,7 @@ def _check_shards_are_averaged(owner: str, built: Sequence[tf.Operation], count:
         return any(math.isclose(value, expected or 0, rel_tol=1e-6) for value in scalars)
 
     # Differentiating the loss adds sums across shards too, under gradient names.
-    synced = any(op.type == "CrossReplicaSum" and "_grad" not in op.name for op in built)
+    synced = any(cross_shard.is_a_sum(op) and "_grad" not in op.name for op in built)
     if not (synced and any(map(divides_by_count, built))):
         raise ValueError(
             f"{owner}: on a TPU, train_op_fn gets the whole batch's loss and must average its "

@@ -316,8 +316,9 @@ def tpu_input(head, sample, labels):
 
 
 @every_case
-@pytest.mark.estimator
-@pytest.mark.parametrize("control_flow_v2", [False, True])
+@pytest.mark.parametrize(
+    "control_flow_v2", [pytest.param(False, marks=pytest.mark.estimator), True]
+)
 @pytest.mark.parametrize("options", ["plain", "weights, words, penalty, bfloat16"])
 @pytest.mark.slow
 def test_tpu_graphs_have_no_finding(case, control_flow_v2, options):

@@ -78,7 +78,6 @@ WRONG = [
 ]
 
 
-@pytest.mark.estimator
 @pytest.mark.parametrize(("kind", "mode", "fields"), WRONG, ids=[case[0] for case in WRONG])
 def test_faults_are_found(kind, mode, fields):
     report = eh.check_tpu(model(fields), input_fn, modes=[mode])
@@ -88,7 +87,6 @@ def test_faults_are_found(kind, mode, fields):
     assert f"{kind}: {finding.where}\n    {finding.remedy}" in str(report)
 
 
-@pytest.mark.estimator
 @pytest.mark.parametrize("control_flow_v2", [False, True])
 def test_a_host_function_must_not_close_over_the_device(control_flow_v2):
     report = eh.check_tpu(
@@ -109,7 +107,6 @@ def test_tf_estimators_own_classifier_fails_where_ours_passes():
     assert with_head(eh.BinaryClassHead()).ok
 
 
-@pytest.mark.estimator
 def test_a_sound_model_passes_with_no_session_or_connection(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection"))
     monkeypatch.setattr(v1.Session, "run", lambda *_: pytest.fail("a session"))
@@ -118,7 +115,9 @@ def test_a_sound_model_passes_with_no_session_or_connection(monkeypatch):
     assert str(report) == "train: no findings\ninfer: no findings"
 
 
-@pytest.mark.no_estimator
-def test_it_says_that_it_needs_2_15():
-    with pytest.raises(RuntimeError, match=r"needs TPUEstimator, and so TensorFlow 2\.15"):
-        eh.check_tpu(model(dict), input_fn)
+def test_without_the_compiler_it_says_how_to_get_it(monkeypatch):
+    monkeypatch.delenv("ESTIMATOR_HEADS_TPU_PYTHON", raising=False)
+    with pytest.raises(RuntimeError, match=r'pip install "jax\[tpu\]'):
+        eh.check_tpu(model(dict), input_fn, compile_for="v5e")
+    with pytest.raises(ValueError, match=r"compile_for must be one of .*v5e"):
+        eh.check_tpu(model(dict), input_fn, compile_for="v1")

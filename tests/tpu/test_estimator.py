@@ -59,11 +59,14 @@ def test_the_config_keeps_its_settings_through_replace():
         config.replace(tf_seed=1)
 
 
-def test_a_tpu_is_refused_with_the_routes_that_reach_one():
-    with pytest.raises(ValueError, match=r"use_tpu.*2\.15.*eh\.training.*TPUStrategy"):
-        eh.TPUEstimator(programs.line_model)
-    with pytest.raises(ValueError, match="cluster is not supported"):
-        eh.tpu.RunConfig(cluster="a resolver")
+def test_a_missing_tpu_is_an_error_that_names_the_other_places(tmp_path):
+    estimator = eh.TPUEstimator(programs.line_model, tmp_path, train_batch_size=2)
+    with pytest.raises(
+        ValueError, match=r"TPU cores at the master '', got 0.*devices=.*use_tpu=False"
+    ):
+        estimator.train(programs.line_input(1))
+    with pytest.raises(ValueError, match="cluster must be a cluster resolver"):
+        eh.tpu.RunConfig(cluster="a name")
 
 
 def test_an_export_serves_any_batch_size(tmp_path):

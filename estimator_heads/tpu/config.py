@@ -1,0 +1,180 @@
+"""The settings of a `TPUEstimator`."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+
+from estimator_heads.runner import run_config
+from estimator_heads.type_aliases import Hook, Path
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+def loop_seconds(iterations_per_loop: int | str) -> int | None:
+    """The length of a loop that is given as a time, and `None` for a number of steps."""
+    if not (match := re.fullmatch(r"([1-9]\d*)([smh]?)", str(iterations_per_loop))):
+        raise ValueError(
+            "TPUConfig: iterations_per_loop must be a positive integer, or a time such as '30s', "
+            f"'5m' or '1h', got {iterations_per_loop!r}."
+        )
+    return int(match[1]) * _SECONDS[match[2]] if match[2] else None
+
+
+class InputPipelineConfig:
+    """The values of `TPUConfig.per_host_input_for_training`.
+
+    Attributes:
+        PER_SHARD_V1: In training the `input_fn` is called for each shard, with a shard's size.
+        PER_HOST_V1: It is called once with the whole size, and each batch is split.
+        PER_HOST_V2: It is called once with a shard's size, and the shards take batches in turn.
+        BROADCAST: It is called once with the whole size, and every shard gets the whole batch.
+    """
+
+    PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = range(1, 6)
+
+
+class _TPUSettings(NamedTuple):
+    iterations_per_loop: int | str = 2
+    num_shards: int | None = None
+    num_cores_per_replica: int | None = None
+    per_host_input_for_training: int = InputPipelineConfig.PER_HOST_V1
+    tpu_job_name: str | None = None
+    initial_infeed_sleep_secs: float | None = None
+    input_partition_dims: Sequence[Any] | None = None
+    eval_training_input_configuration: int = InputPipelineConfig.PER_HOST_V1
+    experimental_host_call_every_n_steps: int = 1
+    experimental_allow_per_host_v2_parallel_get_next: bool = False
+    experimental_feed_hook: Hook | None = None
+
+
+class TPUConfig(_TPUSettings):
+    """How the shards are driven. With `use_tpu=False` none of this has any effect.
+
+    Attributes:
+        iterations_per_loop: How many training steps one call of the session takes, or a time such
+            as `"30s"`. Hooks and checkpoints come between two calls.
+        num_shards: A TPU must have this many cores. `devices` overrides it.
+        num_cores_per_replica: Must be `None` or 1, since model parallelism is not supported.
+        per_host_input_for_training: One of `InputPipelineConfig`, or `False` for `PER_SHARD_V1`.
+        tpu_job_name: The job of the TPU's hosts. Defaults to that of its first core.
+        input_partition_dims: Must be `None`.
+        eval_training_input_configuration: `SLICED` splits one batch to evaluate and predict.
+        experimental_host_call_every_n_steps: Within a loop, how often the `host_call` runs.
+
+    Example:
+        `RunConfig(TPUConfig(iterations_per_loop=100))`
+    """
+
+    @functools.wraps(_TPUSettings.__new__)  # type: ignore[misc]
+    def __new__(cls, *args: Any, **kwargs: Any) -> "TPUConfig":
+        config = super().__new__(cls, *args, **kwargs)
+        if not isinstance(per_host := config.per_host_input_for_training, bool):
+            return config
+        modes = InputPipelineConfig
+        return config._replace(
+            per_host_input_for_training=modes.PER_HOST_V1 if per_host else modes.PER_SHARD_V1
+        )
+
+
+class RunConfig(run_config.RunConfig):
+    """An `eh.RunConfig` with a `tpu_config`.
+
+    The keyword-only arguments are those of `eh.RunConfig`.
+
+    Args:
+        tpu_config: Defaults to `TPUConfig()`.
+        evaluation_master: The server that evaluates and predicts. Defaults to `master`.
+        master: The server that trains. Defaults to that of `cluster`, or of `TF_CONFIG`.
+        cluster: A cluster resolver that names a TPU. It is asked only when a session is made.
+
+    Example:
+        `RunConfig(TPUConfig(num_shards=8), model_dir="runs/first", save_checkpoints_steps=1000)`
+    """
+
+    def __init__(
+        self,
+        tpu_config: TPUConfig | None = None,
+        evaluation_master: str | None = None,
+        master: str | None = None,
+        cluster: tf.distribute.cluster_resolver.ClusterResolver | None = None,
+        *,
+        model_dir: Path | None = None,
+        tf_random_seed: int | None = None,
+        save_summary_steps: int | None = 100,
+        save_checkpoints_steps: int | None = run_config.UNSET,
+        save_checkpoints_secs: float | None = run_config.UNSET,
+        session_config: tf.compat.v1.ConfigProto | None = None,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_every_n_hours: float | None = 10000,
+        log_step_count_steps: int | None = 100,
+        train_distribute: tf.distribute.Strategy | None = None,
+        device_fn: Callable[[tf.Operation], str] | None = None,
+        protocol: str | None = None,
+        eval_distribute: tf.distribute.Strategy | None = None,
+        experimental_distribute: object = None,
+        experimental_max_worker_delay_secs: float | None = None,
+        session_creation_timeout_secs: float = 7200,
+        checkpoint_save_graph_def: bool = True,
+    ) -> None:
+        if cluster is not None and (master or not hasattr(cluster, "cluster_spec")):
+            raise ValueError(
+                f"RunConfig: cluster must be a cluster resolver, with no master, got {cluster!r}."
+            )
+        super().__init__(
+            model_dir=model_dir,
+            tf_random_seed=tf_random_seed,
+            save_summary_steps=save_summary_steps,
+            save_checkpoints_steps=save_checkpoints_steps,
+            save_checkpoints_secs=save_checkpoints_secs,
+            session_config=session_config,
+            keep_checkpoint_max=keep_checkpoint_max,
+            keep_checkpoint_every_n_hours=keep_checkpoint_every_n_hours,
+            log_step_count_steps=log_step_count_steps,
+            train_distribute=train_distribute,
+            device_fn=device_fn,
+            protocol=protocol,
+            eval_distribute=eval_distribute,
+            experimental_distribute=experimental_distribute,
+            experimental_max_worker_delay_secs=experimental_max_worker_delay_secs,
+            session_creation_timeout_secs=session_creation_timeout_secs,
+            checkpoint_save_graph_def=checkpoint_save_graph_def,
+        )
+        self._change(session_config=session_config)  # This kind has no default in a cluster.
+        self._master, self._evaluation_master = master, evaluation_master
+        self.tpu_config, self.cluster = tpu_config or TPUConfig(), cluster
+
+    @property
+    def master(self) -> str:
+        """The server that training sessions connect to."""
+        if self.cluster is not None:
+            return str(self.cluster.master())
+        return super().master if self._master is None else self._master
+
+    @property
+    def evaluation_master(self) -> str:
+        """The server that evaluation and prediction connect to."""
+        if self._evaluation_master is not None:
+            return self._evaluation_master
+        return super().evaluation_master or self.master
+
+    def replace(
+        self, *, tpu_config: TPUConfig = run_config.UNSET, **changes: "Unpack[run_config.Settings]"
+    ) -> "RunConfig":
+        """A copy with some settings changed, which may include `tpu_config`."""
+        other = super().replace(**changes)
+        if tpu_config is not run_config.UNSET:
+            other.tpu_config = tpu_config
+        return other
+
+    def on_this_machine(self) -> "RunConfig":
+        """A copy that names no other machine."""
+        other = copy.copy(self)
+        other.cluster, other._master, other._evaluation_master = None, "", ""
+        return other

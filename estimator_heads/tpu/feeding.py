@@ -1,0 +1,213 @@
+"""Gives each shard its batch, in the way that `TPUConfig` names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from estimator_heads.runner import inputs
+from estimator_heads.runner.inputs import Source
+from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.tpu.config import InputPipelineConfig, TPUConfig
+from estimator_heads.type_aliases import Features, Hook, Labels
+
+_FIXED_SHAPES = "Batch with drop_remainder=True, and give every other axis a fixed size."
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """`params["context"]`: where a call of the `input_fn` stands. One host feeds all the shards."""
+
+    num_replicas: int
+    call: int = 0
+    calls: int = 1
+    num_hosts = 1
+    current_host = 0
+    device_assignment = None
+
+    @property
+    def num_of_replicas_per_host(self) -> int:
+        return self.num_replicas
+
+    def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
+        """The device, this call's number, the number of calls, and the shards that it feeds."""
+        return "/task:0/device:CPU:0", self.call, self.calls, self.num_replicas // self.calls
+
+
+class Batch(NamedTuple):
+    """One shard's input. In a prediction, `is_real` is false for each row of padding."""
+
+    features: Features
+    labels: Labels
+    is_real: tf.Tensor | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Feeding:
+    """How the batch of one mode reaches the shards.
+
+    Attributes:
+        batch_size: The Estimator's, for this mode.
+        pipeline: One of `InputPipelineConfig`.
+        batch_axis: Along which axes the features and the labels of a host's batch are split.
+    """
+
+    mode: str
+    shards: int
+    batch_size: int
+    pipeline: int
+    batch_axis: Sequence[Any] | None
+
+    @classmethod
+    def of(
+        cls, mode: str, shards: int, size: int, config: TPUConfig, batch_axis: Sequence[Any] | None
+    ) -> "Feeding":
+        pipeline, kinds = config.per_host_input_for_training, InputPipelineConfig
+        is_sliced = config.eval_training_input_configuration == kinds.SLICED
+        if pipeline == kinds.SLICED or (
+            mode != ModeKeys.TRAIN and (is_sliced or pipeline == kinds.PER_SHARD_V1)
+        ):
+            pipeline = kinds.PER_HOST_V1  # With one host, these all split one batch.
+        if size % shards and pipeline != kinds.BROADCAST:
+            raise ValueError(
+                f"TPUEstimator: the batch size must be a multiple of the {shards} shards, got "
+                f"{size} for {mode!r}."
+            )
+        return cls(mode, shards, size, pipeline, batch_axis)
+
+    @property
+    def shard_size(self) -> int:
+        """`params["batch_size"]` in the `model_fn`."""
+        is_broadcast = self.pipeline == InputPipelineConfig.BROADCAST
+        return self.batch_size if is_broadcast else self.batch_size // self.shards
+
+    @property
+    def input_size(self) -> int:
+        """`params["batch_size"]` in the `input_fn`."""
+        is_split = self.pipeline == InputPipelineConfig.PER_HOST_V1
+        return self.batch_size if is_split else self.shard_size
+
+    def read(self, source_fn: Callable[[int, int], Source]) -> tuple[list[Batch], list[Hook]]:
+        """Each shard's next batch, and the hooks that start the input.
+
+        Args:
+            source_fn: Calls the `input_fn`. It is told which call this is, and of how many.
+        """
+        kinds, hooks = InputPipelineConfig, list[Hook]()
+        calls = self.shards if self.pipeline == kinds.PER_SHARD_V1 else 1
+        reads = self.shards if self.pipeline == kinds.PER_HOST_V2 else 1
+        batches = [
+            batch
+            for call in range(calls)
+            for batch in self._next(source_fn(call, calls), reads, hooks)
+        ]
+        if self.pipeline == kinds.PER_HOST_V1:
+            return self._split(batches[0]), hooks
+        if self.pipeline == kinds.BROADCAST:
+            first = batches[0]
+            repeated = (
+                first if first.is_real is None else first._replace(is_real=first.is_real & False)
+            )
+            batches += [repeated] * (self.shards - 1)  # Each row is predicted only once.
+        return batches, hooks
+
+    def _next(self, source: Source, count: int, hooks: list[Hook]) -> list[Batch]:
+        if not isinstance(source, tf.data.Dataset):
+            if count > 1:
+                raise TypeError(
+                    f"With PER_HOST_V2 the input_fn must give a dataset, got {source!r}."
+                )
+            return [self._checked(source)]
+        dataset: tf.data.Dataset = source
+        if self.mode == ModeKeys.PREDICT and count > 1:
+            dataset = _with_empty_batches(dataset, count - 1)
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset.prefetch(2 * count))
+        hooks.append(inputs.StartIterator(iterator))
+        batches: list[object] = []
+        for _ in range(count):
+            with tf.control_dependencies(tf.nest.flatten(batches[-1:], expand_composites=True)):
+                batches.append(iterator.get_next())
+        return [self._checked(batch) for batch in batches]
+
+    def _checked(self, given: inputs.Batch) -> Batch:
+        features, labels = inputs.features_and_labels(given)
+        predicting = self.mode == ModeKeys.PREDICT
+        for value in tf.nest.flatten((features, None if predicting else labels)):
+            if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+                raise ValueError(
+                    f"TPUEstimator: inputs must be dense, got a {type(value).__name__}."
+                )
+        batch = Batch(_each(tf.convert_to_tensor, features), None, None)
+        batch = (
+            _padded(batch, self.input_size)
+            if predicting
+            else batch._replace(labels=_each(tf.convert_to_tensor, labels))
+        )
+        if not all(tensor.shape.is_fully_defined() for tensor in tensors_of(batch)):
+            shapes = _each(lambda tensor: str(tensor.shape), batch[:2])
+            raise ValueError(
+                f"TPUEstimator: inputs must have fixed shapes, got {shapes}. {_FIXED_SHAPES}"
+            )
+        return batch
+
+    def _split(self, batch: Batch) -> list[Batch]:
+        def split(tensor: tf.Tensor, axis: int) -> list[tf.Tensor]:
+            if tensor.shape.rank <= axis or tensor.shape[axis] % self.shards:
+                raise ValueError(
+                    f"TPUEstimator: axis {axis} of each input must split into {self.shards} "
+                    f"shards, got the shape {tensor.shape}."
+                )
+            return list(tf.split(tensor, self.shards, axis))
+
+        axes = [*(self.batch_axis or ()), 0, 0, 0][:3]
+        by_tensor = [
+            split(tensor, axis)
+            for part, part_axes in zip(batch, axes, strict=True)
+            for tensor, axis in zip(tensors_of(part), _axes_for(part, part_axes), strict=True)
+        ]
+        return [with_tensors(batch, parts) for parts in zip(*by_tensor, strict=True)]
+
+
+def tensors_of(structure: object) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(structure) if leaf is not None]
+
+
+def with_tensors(like: Batch, tensors: Sequence[tf.Tensor]) -> Batch:
+    """Undoes `tensors_of`."""
+    remaining = iter(tensors)
+    return Batch(*_each(lambda _: next(remaining), tuple(like)))
+
+
+def _each(function: Callable[[tf.Tensor], object], structure: object) -> Any:
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
+
+
+def _axes_for(part: object, axes: int | Mapping[str, int] | None) -> list[int]:
+    if isinstance(axes, Mapping) and isinstance(part, Mapping):
+        return [axis for key in sorted(part) for axis in _axes_for(part[key], axes[key])]
+    return [int(axes or 0)] * len(tensors_of(part))  # type: ignore[arg-type]
+
+
+def _padded(batch: Batch, size: int) -> Batch:
+    """Fills a short batch with zeros."""
+    rows = tf.shape(tensors_of(batch)[0])[0]
+
+    def pad(tensor: tf.Tensor) -> tf.Tensor:
+        if not tensor.shape.rank or (tensor.shape[0] or 0) > size:
+            raise ValueError(
+                f"TPUEstimator: to predict, each feature must have up to {size} rows, got the "
+                f"shape {tensor.shape}."
+            )
+        filling = tf.zeros(tf.concat([[size - rows], tf.shape(tensor)[1:]], 0), tensor.dtype)
+        return tf.ensure_shape(tf.concat([tensor, filling], 0), [size, *tensor.shape[1:]])
+
+    return Batch(_each(pad, batch.features), None, tf.range(size) < rows)
+
+
+def _with_empty_batches(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """Lets the last step run when only some of the shards have a batch left."""
+    is_a_pair = isinstance(dataset.element_spec, tuple)
+    features = dataset.map(lambda *batch: (batch[0], ())) if is_a_pair else dataset
+    empty = _each(lambda spec: tf.zeros([0, *spec.shape[1:]], spec.dtype), features.element_spec)
+    return features.concatenate(tf.data.Dataset.from_tensors(empty).repeat(count))

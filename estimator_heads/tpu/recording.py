@@ -1,0 +1,102 @@
+"""A part of a graph that was built once, and is copied to wherever it is to run.
+
+A TPU job calls its `model_fn` once. The ops that come of it then run on each shard, inside a loop,
+and perhaps under XLA. So they are built on placeholders in the plain graph, where variables and
+Keras work as usual, and each use is a copy:
+
+    x = tf.compat.v1.placeholder(tf.float32, [8])
+    loss = tf.reduce_sum(x * weight)
+    copy = Recording([x], [loss]).replay([batch])
+    copy[loss]  # The loss of `batch`, with the same `weight`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat import graph_internals
+
+_Element = TypeVar("_Element", tf.Tensor, tf.Operation)
+Edit: TypeAlias = Callable[[tf.Operation, tf.compat.v1.NodeDef], None]
+"""Changes the definition of an op's copy before it is made."""
+
+
+class Copy:
+    """Finds the copy of any op or tensor of a recording."""
+
+    def __init__(
+        self, ops: Mapping[tf.Operation, tf.Operation], given: Mapping[str, tf.Tensor]
+    ) -> None:
+        self.ops, self._given = ops, given
+
+    def __getitem__(self, original: _Element) -> _Element:
+        if isinstance(original, tf.Operation):
+            return self.ops[original]
+        if original.name in self._given:
+            return self._given[original.name]
+        tensor = self.ops[original.op].outputs[original.value_index]
+        tensor.set_shape(original.shape)
+        return tensor
+
+
+class Recording:
+    """The ops that lead from some inputs to some results.
+
+    Attributes:
+        ops: Those that a replay copies, in the order in which they were built.
+        shared: What they use and every copy shares: variables, iterators, tables and what is fed.
+    """
+
+    def __init__(
+        self, inputs: Sequence[tf.Tensor], results: Iterable[tf.Tensor | tf.Operation]
+    ) -> None:
+        last = graphs.ops_of(list(results))
+        self.inputs, self._graph = inputs, last[0].graph
+        needed = graphs.ancestors(last, stop=_is_shared)
+        in_order = [op for op in self._graph.get_operations() if op in needed]
+        own_inputs = {tensor.op for tensor in inputs}
+        self.ops = [op for op in in_order if not _is_shared(op)]
+        self.shared = [op.outputs[0] for op in in_order if _is_shared(op) and op not in own_inputs]
+
+    def replay(
+        self,
+        inputs: Sequence[tf.Tensor],
+        edit: Edit = lambda op, node: None,
+        shared: Sequence[tf.Tensor] | None = None,
+    ) -> Copy:
+        """Copies the ops into the current graph, loop or function, on the current device.
+
+        Args:
+            inputs: One for each of the recording's.
+            edit: Called for each op.
+            shared: Replaces the recording's own.
+        """
+        # No variable is touched before the inputs have come, so the end of a dataset changes none.
+        with tf.control_dependencies(list(inputs)):
+            handles = [tf.identity(each) for each in (self.shared if shared is None else shared)]
+        originals = [tensor.name for tensor in (*self.inputs, *self.shared)]
+        given = dict(zip(originals, [*map(tf.identity, inputs), *handles], strict=True))
+        definition = tf.compat.v1.GraphDef(versions=self._graph.graph_def_versions)
+        for op in self.ops:
+            edit(op, _add_node(definition, op))
+        as_controls = {f"^{name.partition(':')[0]}": tensor for name, tensor in given.items()}
+        used = {name for node in definition.node for name in node.input}
+        outside = {name: tensor for name, tensor in (given | as_controls).items() if name in used}
+        copies = graph_internals.import_nodes(definition, outside, self._graph)
+        return Copy({op: copies[op.name] for op in self.ops}, given)
+
+
+def _is_shared(op: tf.Operation) -> bool:
+    makes_a_resource = not op.inputs and [each.dtype for each in op.outputs] == [tf.resource]
+    return bool(makes_a_resource or op.type in ("Placeholder", *graphs.VARIABLES))
+
+
+def _add_node(definition: tf.compat.v1.GraphDef, op: tf.Operation) -> tf.compat.v1.NodeDef:
+    """The op's definition, with nothing that ties it to a device."""
+    node = definition.node.add(name=op.name, op=op.type, attr=op.node_def.attr)
+    node.attr.pop("_class", None)
+    node.input.extend(tensor.name for tensor in op.inputs)
+    node.input.extend(f"^{each.name}" for each in op.control_inputs)
+    return node

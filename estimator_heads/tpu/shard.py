@@ -1,0 +1,147 @@
+"""Calls a `model_fn` once, as a TPU does, and records what one shard computes in a step."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from estimator_heads import graphs, keras_graph, validation
+from estimator_heads.distribute import cross_shard
+from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.specs.tpu_spec import HostCall, TPUEstimatorSpec, call_on_the_host
+from estimator_heads.tpu.feeding import Batch, tensors_of, with_tensors
+from estimator_heads.tpu.recording import Recording
+from estimator_heads.type_aliases import Features, Labels
+
+SpecFn: TypeAlias = Callable[[Features, Labels], EstimatorSpec | TPUEstimatorSpec]
+_SUMMARIES = tf.compat.v1.GraphKeys.SUMMARIES
+
+
+class Fault(ValueError):
+    """A mistake in a program, which `check_tpu` reports as a finding of its `kind`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(f"TPUEstimator: {message}")
+        self.kind = kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One shard's step.
+
+    Attributes:
+        spec: Its tensors stand on placeholders, and run only as a part of a replay.
+        host_calls: By the name of their field in the spec.
+        sent: What the host gets from each shard: the loss or predictions, and the calls' tensors.
+        effects: The ops to run for what they write.
+    """
+
+    spec: EstimatorSpec
+    host_calls: Mapping[str, HostCall]
+    sent: Sequence[tf.Tensor]
+    effects: Sequence[tf.Operation]
+    recording: Recording
+
+    def joined(self, tensor: tf.Tensor, by_shard: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
+        """One of the `sent` tensors from all shards, along axis 0. Scalars become a vector."""
+        index = next(i for i, each in enumerate(self.sent) if each is tensor)
+        parts = [sent[index] for sent in by_shard]
+        return tf.stack(parts) if tensor.shape.rank == 0 else tf.concat(parts, 0)
+
+    def call_host(self, name: str, join: Callable[[tf.Tensor], tf.Tensor]) -> object:
+        """Calls the function of `eval_metrics` or `host_call` on `join` of each of its tensors."""
+        function, tensors = self.host_calls[name]
+        result = call_on_the_host((function, tf.nest.map_structure(join, tensors)))
+        leaves = result.values() if isinstance(result, Mapping) else [result]
+        built = graphs.ops_of([getattr(leaf, "updates", leaf) for leaf in leaves])
+        if not graphs.ancestors(built).isdisjoint(graphs.ops_of(list(self.recording.inputs))):
+            raise Fault(
+                "host-reads-tpu",
+                f"the function of {name} uses a tensor of the model_fn. Pass it in (fn, tensors).",
+            )
+        return result
+
+
+def record_a_shard(spec_fn: SpecFn, mode: str, like: Batch, count: int) -> Shard:
+    """Builds the model for one of `count` shards, whose batches are `like` this one."""
+    inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in tensors_of(like[:2])]
+    batch = with_tensors(like._replace(is_real=None), inputs)
+    with cross_shard.recording_a_shard(count):
+        given = spec_fn(batch.features, batch.labels)
+    spec, host_calls = _taken_apart(given, mode)
+    spec, effects = _with_keras_writes(spec)
+    sent = _outputs(spec) + tf.nest.flatten([t for _, t in host_calls.values()])
+    _keep_hooks_away(inputs)
+    return Shard(spec, host_calls, sent, effects, Recording(inputs, [*sent, *effects]))
+
+
+def _taken_apart(
+    given: EstimatorSpec | TPUEstimatorSpec, mode: str
+) -> tuple[EstimatorSpec, dict[str, HostCall]]:
+    """The spec without the calls that the host makes in this mode, and those."""
+    calls = {"host_call": getattr(given, "host_call", None)}
+    if mode == ModeKeys.EVAL:
+        calls["eval_metrics"] = getattr(given, "eval_metrics", None)
+        if getattr(given, "eval_metric_ops", None):
+            raise ValueError(
+                "TPUEstimator: a shard cannot keep eval_metric_ops. Return a TPUEstimatorSpec "
+                "with eval_metrics, as a head's create_tpu_estimator_spec does."
+            )
+    if hasattr(given, "as_estimator_spec"):
+        rest = given._asdict() | {"host_call": None, "eval_metrics": None}
+        given = TPUEstimatorSpec(**rest).as_estimator_spec()
+    spec = EstimatorSpec(mode, *given._replace(eval_metric_ops={})[1:])
+    return spec, {name: _checked(name, call) for name, call in calls.items() if call is not None}
+
+
+def _checked(name: str, call: HostCall) -> HostCall:
+    function, given = call
+    tensors = tf.nest.map_structure(tf.convert_to_tensor, given)
+    if scalars := [each.name for each in tf.nest.flatten(tensors) if each.shape.rank == 0]:
+        raise ValueError(
+            f"TPUEstimator: the tensors of {name} are joined along axis 0, got the scalars "
+            f"{scalars}. Reshape each to [1]."
+        )
+    return function, tensors
+
+
+def _with_keras_writes(spec: EstimatorSpec) -> tuple[EstimatorSpec, list[tf.Operation]]:
+    """The completed spec, and the ops of a step. Those that a hook would run join the step too."""
+    fields = ("training_hooks", "evaluation_hooks", "prediction_hooks")
+    own = {field: getattr(spec, field) for field in fields}
+    whole = keras_graph.completed(spec)
+    added = [hook for field in fields for hook in getattr(whole, field)[len(own[field]) :]]
+    train_op = whole.train_op if spec.mode == ModeKeys.TRAIN else None
+    return whole._replace(**own), graphs.ops_of([train_op, [hook.fetches for hook in added]])
+
+
+def _outputs(spec: EstimatorSpec) -> list[tf.Tensor]:
+    if spec.mode != ModeKeys.PREDICT:
+        return [spec.loss]
+    named = spec.predictions if isinstance(spec.predictions, Mapping) else {"": spec.predictions}
+    for key, tensor in named.items():
+        if not (isinstance(tensor, tf.Tensor) and tensor.shape.rank and tensor.shape[0]):
+            raise ValueError(
+                "TPUEstimator: predictions must be dense, with a fixed number of rows, got "
+                f"{key!r} of shape {tensor.shape}."
+            )
+    return list(named.values())
+
+
+def _keep_hooks_away(inputs: Sequence[tf.Tensor]) -> None:
+    """What a shard computes from its batch reaches the host only through the spec."""
+    graph, inside = (
+        tf.compat.v1.get_default_graph(),
+        graphs.descendants(graphs.ops_of(list(inputs))),
+    )
+    summaries = graph.get_collection_ref(_SUMMARIES)
+    if dropped := [summary.op.name for summary in summaries if summary.op in inside]:
+        validation.warn(
+            f"TPUEstimator: a shard writes no summaries, so {dropped!r:.200} are left out. Write "
+            "them in a host_call."
+        )
+    summaries[:] = [summary for summary in summaries if summary.op not in inside]
+    for op in inside:
+        graph.prevent_fetching(op)

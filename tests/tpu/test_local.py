@@ -1,0 +1,295 @@
+"""TPU programs in shards on logical CPUs, beside NumPy's arithmetic for the same shards."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import estimator_heads as eh
+from tests import gpu
+from tests.graphs import assert_close, v1
+from tests.runner.programs import Record, variables
+from tests.tpu import programs
+from tests.tpu.programs import X, Y, descend, estimator, hand_written, input_fn, with_a_head
+
+pytestmark = pytest.mark.filterwarnings("error:TPUEstimator")
+PIPELINES = eh.tpu.InputPipelineConfig
+
+
+def weights(job):
+    return job.get_variable_value("w")
+
+
+@pytest.mark.tf_keras
+@pytest.mark.parametrize(
+    ("model_fn", "shards", "clip", "options"),
+    [
+        (hand_written(), 1, None, {}),
+        (hand_written(clip=0.5), 4, 0.5, {}),
+        (hand_written(optimizer=programs.AssigningOptimizer), 2, None, {}),
+        (with_a_head(), 2, None, {}),
+        (hand_written(clip=0.5), 2, 0.5, {"jit_compile": True}),
+    ],
+    ids=["one shard", "clipped", "assigning", "head", "xla"],
+)
+def test_variables_are_numpys_and_max_steps_is_met(tmp_path, model_fn, shards, clip, options):
+    seen = []
+    job = estimator(model_fn, tmp_path, shards, **options)
+    job.train(input_fn, [AfterEachCall(seen)], max_steps=7)
+    assert seen == [3, 6, 7]
+    assert_close(weights(job), descend(range(7), shards, clip))
+
+
+class AfterEachCall(v1.train.SessionRunHook):
+    def __init__(self, steps):
+        self._steps = steps
+
+    def after_run(self, run_context, run_values):
+        self._steps.append(run_context.session.run(v1.train.get_global_step()))
+
+
+def test_a_checkpoint_moves_between_shard_counts_and_no_shards(tmp_path):
+    for shards in (2, None, 4):
+        job = estimator(hand_written(), tmp_path, shards).train(input_fn, steps=2)
+    assert job.get_variable_value("global_step") == 6
+    assert_close(weights(job), descend([0, 1] * 3))
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "calls", "shard_size", "rows"),
+    [
+        (PIPELINES.PER_HOST_V1, [(8, 0, 1)], 4, programs.rows_in_turn),
+        (PIPELINES.PER_HOST_V2, [(4, 0, 1)], 4, programs.rows_in_turn),
+        (
+            PIPELINES.PER_SHARD_V1,
+            [(4, 0, 2), (4, 1, 2)],
+            4,
+            lambda s, _: [np.arange(4) + 4 * s] * 2,
+        ),
+        (PIPELINES.BROADCAST, [(8, 0, 1)], 8, lambda s, _: [np.arange(8) + 8 * s] * 2),
+    ],
+)
+def test_input_pipelines(tmp_path, pipeline, calls, shard_size, rows):
+    seen, shapes = [], []
+
+    def counting_input_fn(params):
+        seen.append((params["batch_size"], *params["context"].current_input_fn_deployment()[1:3]))
+        return input_fn(params)
+
+    def model_fn(features, labels, mode, params):
+        shapes.append((params["batch_size"], features["x"].shape))
+        return hand_written(clip=0.5)(features, labels, mode, params)
+
+    job = estimator(model_fn, tmp_path, tpu={"per_host_input_for_training": pipeline})
+    job.train(counting_input_fn, steps=4)
+    assert (seen, shapes) == (calls, [(shard_size, [shard_size, 2])])
+    assert_close(weights(job), descend(range(4), clip=0.5, rows=rows))
+
+    def eleven_rows(params):
+        return tf.data.Dataset.from_tensor_slices({"x": X[:11]}).batch(params["batch_size"])
+
+    assert_close([row["y"] for row in job.predict(eleven_rows)], X[:11] @ weights(job))
+
+
+@pytest.mark.tf_keras
+def test_the_host_gets_joined_tensors(tmp_path):
+    hosted = []
+
+    def metrics(x):
+        largest = tf.keras.metrics.Mean()
+        largest.update_state(tf.reduce_max(x))
+        return {"mean": v1.metrics.mean(x), "largest": largest}
+
+    model_fn = hand_written(
+        host_call=lambda x, _: (lambda x: tf.numpy_function(hosted.append, [x], []), {"x": x}),
+        eval_metrics=lambda x, _: (metrics, [x]),
+    )
+    job = estimator(model_fn, tmp_path).train(input_fn, steps=4)
+    assert_close(np.concatenate(hosted), X[:32])
+    expected = {
+        "mean": X[:16].mean(),
+        "largest": X[:16].reshape(2, -1).max(1).mean(),
+        "loss": np.mean((X[:16] @ weights(job) - Y[:16]) ** 2),
+        "global_step": 4,
+    }
+    assert_close(job.evaluate(input_fn, 2), expected)
+    hosted.clear()
+    sparing = {"experimental_host_call_every_n_steps": 2}
+    estimator(model_fn, tmp_path, iterations=4, tpu=sparing).train(input_fn, steps=4)
+    assert_close(hosted, [X[:8], X[16:24]])
+
+
+def test_a_head_evaluates_and_exports_as_without_shards(tmp_path):
+    job = estimator(with_a_head(), tmp_path).train(input_fn, steps=2)
+    plain = estimator(with_a_head(), tmp_path, None)
+    assert_close(job.evaluate(input_fn, 3), plain.evaluate(input_fn, 3))
+    receive = eh.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None, 2])})
+    served = eh.contrib.predictor.from_saved_model(
+        job.export_saved_model(tmp_path, receive), "predict"
+    )
+    assert_close(served({"x": X[:3]})["predictions"], X[:3] @ weights(job))
+
+
+def test_a_scaffold_fn_sets_the_first_weights(tmp_path):
+    def scaffold_fn():
+        (w,) = v1.trainable_variables()
+        assign = w.assign([[2.0], [3.0]])
+        return v1.train.Scaffold(init_fn=lambda _, session: session.run(assign))
+
+    job = estimator(hand_written(scaffold_fn=lambda *_: scaffold_fn), tmp_path)
+    with pytest.warns(RuntimeWarning, match="UNTRAINED"):
+        assert_close(job.evaluate(input_fn, 1)["loss"], np.mean((X[:8] @ [[2], [3]] - Y[:8]) ** 2))
+
+
+def test_the_steps_before_the_end_of_the_input_are_saved(tmp_path):
+    job = estimator(hand_written(), tmp_path, iterations=100)
+    job.train(lambda params: input_fn(params).take(5))
+    assert job.get_variable_value("global_step") == 5
+    assert_close(weights(job), descend(range(5)))
+
+
+def test_a_nan_inside_a_loop_is_not_saved(tmp_path):
+    def model_fn(features, labels, mode, params):
+        spec = hand_written()(features, labels, mode, params)
+        # Only the second shard's loss is NaN, at the fifth step, and no weight ever is.
+        is_hit = tf.reduce_any(tf.equal(features["x"], X[37]))
+        return spec._replace(loss=spec.loss + tf.where(is_hit, np.nan, 0.0))
+
+    job = estimator(model_fn, tmp_path, config={"save_checkpoints_steps": 3})
+    with pytest.raises(v1.train.NanLossDuringTrainingError):
+        job.train(input_fn, steps=6)
+    assert job.get_variable_value("global_step") == 3
+
+
+def test_a_loop_may_be_given_as_a_time(tmp_path):
+    seen = []
+    job = estimator(hand_written(), tmp_path, iterations="1h")
+    job.train(input_fn, [AfterEachCall(seen)], steps=9)
+    assert seen == [1, 9]
+
+
+def test_sums_in_the_forward_pass_have_gradients(tmp_path):
+    def model_fn(features, labels, mode, params):
+        y = programs.line(features)
+        total = (
+            v1.tpu.cross_replica_sum(tf.reduce_sum(y)) if params["use_tpu"] else tf.reduce_sum(y)
+        )
+        logits = eh.whole_batch(y - total / 8)
+        optimizer = v1.train.GradientDescentOptimizer(0.1)
+        head = eh.RegressionHead()
+        return head.create_tpu_estimator_spec(
+            {}, mode, logits**2, eh.whole_batch(labels), optimizer
+        )
+
+    sharded, plain = (estimator(model_fn, tmp_path / str(n), n) for n in (4, None))
+    assert_close(*(weights(job.train(input_fn, steps=3)) for job in (sharded, plain)))
+
+
+@pytest.mark.tf_keras
+def test_layers_keep_the_first_shards_state_and_a_seed_repeats(tmp_path):
+    def model_fn(features, labels, mode):
+        layers = tf.keras.layers
+        x = layers.BatchNormalization(momentum=0.5, name="norm")(features["x"], training=True)
+        y = layers.Dense(1)(layers.Dropout(0.5)(x, training=True))
+        head = eh.RegressionHead()
+        return head.create_tpu_estimator_spec({}, mode, y, labels, tf.keras.optimizers.Adam())
+
+    jobs = [estimator(model_fn, tmp_path / name, config={"tf_random_seed": 1}) for name in "ab"]
+    first, second = (variables(job.train(input_fn, steps=4)) for job in jobs)
+    assert_close(first, second)
+    means = X[:32].reshape(4, 2, 4, 2)[:, 0].mean(1)
+    assert_close(first["norm/moving_mean"], 0.5 ** np.arange(4, 0, -1) @ means)
+
+
+def test_each_shard_has_its_own_noise(tmp_path):
+    def model_fn(features, mode):
+        return eh.TPUEstimatorSpec(mode, {"noise": tf.random.uniform([4], seed=1)})
+
+    job = estimator(model_fn, tmp_path)
+    with pytest.warns(RuntimeWarning, match="UNTRAINED"):
+        batch = next(job.predict(input_fn, yield_single_examples=False))
+    assert len(set(batch["noise"])) == 8
+
+
+def test_a_batch_is_split_along_its_batch_axis(tmp_path):
+    def time_major(params):
+        return input_fn(params).map(lambda x, y: ({"x": tf.transpose(x["x"])}, y))
+
+    def model_fn(features, labels, mode, params):
+        return hand_written(clip=0.5)({"x": tf.transpose(features["x"])}, labels, mode, params)
+
+    job = estimator(model_fn, tmp_path, batch_axis=({"x": 1}, 0)).train(time_major, steps=2)
+    assert_close(weights(job), descend(range(2), clip=0.5))
+
+
+def unsynced(features, labels, mode, params):
+    return hand_written()(features, labels, mode, params | {"use_tpu": False})
+
+
+def summing_in_a_function(features, labels, mode, params):
+    return tf.function(v1.tpu.cross_replica_sum)(features["x"])
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "options", "message"),
+    [
+        (unsynced, {}, r"only the first shard's rows would train \['w'\].*CrossShardOptimizer"),
+        (summing_in_a_function, {}, "cannot exchange values inside a tf.function"),
+        (hand_written(host_call=lambda _, y: (abs, [y])), {}, "host_call are joined along axis 0"),
+        (
+            hand_written(host_call=lambda x, y: (lambda _: y, [x])),
+            {},
+            "uses a tensor of the model_fn",
+        ),
+        (hand_written(), {"size": 7}, "multiple of the 2 shards, got 7"),
+        (hand_written(), {"size": None}, "needs train_batch_size"),
+        (hand_written(), {"iterations": "fast"}, "iterations_per_loop must be"),
+        (hand_written(), {"tpu": {"num_cores_per_replica": 2}}, "num_cores_per_replica is not"),
+        (hand_written(), {"embedding_config_spec": "tables"}, "embedding_config_spec is not"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(tmp_path, model_fn, options, message):
+    with pytest.raises(ValueError, match=message):
+        estimator(model_fn, tmp_path, **options).train(input_fn, steps=1)
+
+
+def test_a_batch_of_unknown_size_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"fixed shapes, got .*None, 2.*drop_remainder=True"):
+        estimator(hand_written(), tmp_path).train(lambda params: input_fn(params).rebatch(5))
+
+
+def test_hooks_and_summaries_cannot_reach_into_a_shard(tmp_path):
+    def hooks(x, loss):
+        v1.summary.scalar("inside", loss)
+        return [Record(loss, [])]
+
+    with (
+        pytest.raises(ValueError, match="not fetchable"),
+        pytest.warns(match="'inside'.*host_call"),
+    ):
+        estimator(hand_written(training_hooks=hooks), tmp_path).train(input_fn, steps=1)
+
+
+class Built(Exception):
+    pass
+
+
+class StopBeforeTheSession(v1.train.SessionRunHook):
+    def begin(self):
+        raise Built(v1.get_default_graph())
+
+
+@gpu.needs_gpu_kernels
+def test_eight_gpus_each_get_a_shard_that_they_can_run(tmp_path):
+    names = [f"/device:GPU:{index}" for index in range(8)]
+    job = eh.TPUEstimator(with_a_head(), tmp_path, train_batch_size=16, devices=names)
+    with pytest.raises(Built) as built:
+        job.train(input_fn, [StopBeforeTheSession()], steps=1)
+    everything = built.value.args[0].get_operations()
+    (loop,) = (op for op in everything if op.type == "While")
+    ops = [op for body in gpu.graph_internals.called_graphs(loop) for op in body.get_operations()]
+    assert {op.device for op in everything if op.type == "VarHandleOp"} == {names[0]}
+    assert {op.device for op in ops if op.type == "MatMul"} == set(names)
+    assert {op.device for op in ops if op.type == "IteratorGetNext"} == {"/device:CPU:0"}
+    assert gpu.without_a_kernel(op for op in ops if "GPU" in op.device) == []
+    writes = [op for op in ops if eh.graphs.written_handles(op)]
+    assert {op.device for op in writes} == {names[0]}
