@@ -9,7 +9,7 @@ import statistics
 import tensorflow as tf
 from absl import app, flags, logging
 
-from benchmarks import canned, many_tasks, one_head, scaling, training
+from benchmarks import canned, many_tasks, one_head, scaling, shards, training, xla
 from benchmarks.race import FLOOR, OURS, spread
 
 CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
@@ -23,8 +23,14 @@ RACES = [
     one_head.top_k,
     training.runner,
     training.towers,
+    shards.tpu_loop,
+    shards.tpu_shards,
+    xla.compiled_loss,
     canned.wide_and_deep,
 ]
+REPORTS = {"scaling": scaling.report} | (
+    {"compiler": xla.report} if "TPU_CHIPS" in os.environ else {}
+)
 
 
 def _cell(times):
@@ -49,7 +55,7 @@ def _report(race):
 def main(arguments):
     logging.set_verbosity(logging.ERROR)
     tf.get_logger().setLevel("ERROR")
-    names = [*(races.__name__ for races in RACES), "scaling"]
+    names = [*(races.__name__ for races in RACES), *REPORTS]
     chosen = arguments[1:] or names
     if not set(chosen) <= set(names):
         raise app.UsageError(f"Choose among {names}, got {chosen}.")
@@ -61,9 +67,9 @@ def main(arguments):
         from benchmarks import chart  # Only this needs Matplotlib.
 
         chart.draw(rows, CHART.value)
-    if "scaling" in chosen:
+    for name in filter(chosen.__contains__, REPORTS):
         print()
-        for line in scaling.report():
+        for line in REPORTS[name]():
             print(line, flush=True)
 
 

@@ -20,3 +20,8 @@ def multi_class(rows, classes):
     labels = rng.integers(classes, size=(rows, 1))
     logits[np.arange(rows), labels[:, 0]] += 3
     return logits, labels
+
+
+def weighted_multi_class(rows, classes):
+    """Weights `[rows, 1]`, then as `multi_class`."""
+    return [binary(rows)[0], *multi_class(rows, classes)]

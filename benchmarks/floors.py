@@ -18,7 +18,7 @@ class BinarySums:
         self._thresholds = np.float32([0.5, *thresholds])[:, None, None]
         self.state = [_zeros(4 + 2 * len(self._thresholds), tasks), _zeros(tasks * BINS * 2)]
 
-    def update(self, weights, logits, labels):
+    def update(self, weights, logits, labels, scatter=False):
         chances, positives = tf.sigmoid(logits), weights * labels
         losses = tf.nn.sigmoid_cross_entropy_with_logits(labels, logits)
         columns = [weights * losses, weights, positives, weights * chances]
@@ -30,7 +30,7 @@ class BinarySums:
         bins += np.arange(logits.shape[1], dtype=np.int32) * BINS
         cells = tf.reshape(2 * bins + tf.cast(labels, tf.int32), [-1])  # Hard labels only.
         counts, (totals, histograms) = tf.cast(tf.reshape(weights, [-1]), tf.float64), self.state
-        if (cells.shape[0] or 0) >= BINS:
+        if (cells.shape[0] or 0) >= BINS and not scatter:
             dense = tf.raw_ops.DenseBincount(input=cells, size=histograms.shape[0], weights=counts)
             counted = histograms.assign_add(dense, read_value=False)
         else:
@@ -58,6 +58,17 @@ def binary_loss(weights, logits, labels):
     return tf.reduce_mean(weights * tf.nn.sigmoid_cross_entropy_with_logits(labels, logits))
 
 
+def softmax_loss_and_gradient(weights, logits, labels, smoothing):
+    """The mean loss, and the gradient of the sum."""
+    best = tf.reduce_max(logits, 1, keepdims=True)
+    log_total = best + tf.math.log(tf.reduce_sum(tf.exp(logits - best), 1, keepdims=True))
+    is_label = tf.equal(tf.cast(labels, tf.int32), tf.range(logits.shape[1]))
+    share = smoothing / logits.shape[1]
+    targets = tf.where(is_label, 1.0 - smoothing + share, share)
+    losses = log_total - tf.reduce_sum(targets * logits, 1, keepdims=True)
+    return [tf.reduce_mean(weights * losses), weights * (tf.exp(logits - log_total) - targets)]
+
+
 class MultiClassSums:
     def __init__(self):
         self._sums = _zeros(3)
@@ -75,12 +86,12 @@ class MultiClassSums:
         return {"average_loss": loss / rows, "accuracy": hits / rows}
 
 
-def top_k(logits, k):
-    """For a multiple of 100 classes."""
-    blocks = tf.reshape(logits, [logits.shape[0], -1, 100])
+def top_k(logits, k, width=100):
+    """For a multiple of `width` classes."""
+    blocks = tf.reshape(logits, [logits.shape[0], -1, width])
     chosen = tf.math.top_k(tf.reduce_max(blocks, 2), k).indices
-    candidates = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * 100])
+    candidates = tf.reshape(tf.gather(blocks, chosen, batch_dims=1), [-1, k * width])
     best, places = tf.math.top_k(candidates, k)
-    ids = tf.gather(chosen, places // 100, batch_dims=1) * 100 + places % 100
+    ids = tf.gather(chosen, places // width, batch_dims=1) * width + places % width
     total = tf.reduce_sum(tf.exp(logits - best[:, :1]), 1, keepdims=True)
     return {"top_k_class_ids": ids, "top_k_probabilities": tf.exp(best - best[:, :1]) / total}

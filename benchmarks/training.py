@@ -24,7 +24,7 @@ def network(x, widths):
     return x
 
 
-def _optimizer():
+def optimizer():
     return v1.train.GradientDescentOptimizer(0.01)
 
 
@@ -32,12 +32,12 @@ def model_with_head(widths):
     def model_fn(features, labels, mode):
         logits = network(features, widths)
         head = eh.MultiClassHead(CLASSES)
-        return head.create_estimator_spec(features, mode, logits, labels, _optimizer())
+        return head.create_estimator_spec(features, mode, logits, labels, optimizer())
 
     return model_fn
 
 
-def _bare_model(widths, devices):
+def bare_model(widths, devices):
     """Equal shards, and no head."""
 
     def model_fn(features, labels, mode):
@@ -48,13 +48,13 @@ def _bare_model(widths, devices):
                 logits = network(x, widths)
                 losses.append(tf.nn.sparse_softmax_cross_entropy_with_logits(y[:, 0], logits))
         loss = tf.reduce_mean(losses)
-        step = _optimizer().minimize(loss, colocate_gradients_with_ops=True)
+        step = optimizer().minimize(loss, colocate_gradients_with_ops=True)
         return eh.EstimatorSpec(mode, loss=loss, train_op=step)
 
     return model_fn
 
 
-def _input_fn(rows, width):
+def input_fn(rows, width):
     x, y = data.multi_class(rows, width)
     return lambda: tf.data.Dataset.from_tensors((x, y % CLASSES)).repeat()
 
@@ -63,7 +63,7 @@ def in_a_session(model_fn, rows, width, cpus=1, steps=1):
     """A contender that runs a train op with no Estimator, and answers after `steps` steps."""
     with tf.Graph().as_default():
         v1.train.create_global_step()
-        batch = v1.data.make_one_shot_iterator(_input_fn(rows, width)()).get_next()
+        batch = v1.data.make_one_shot_iterator(input_fn(rows, width)()).get_next()
         train_op, last = model_fn(*batch, "train").train_op, v1.trainable_variables()[-1]
         session = v1.Session(config=v1.ConfigProto(device_count={"CPU": cpus}))
         session.run(v1.global_variables_initializer())
@@ -76,7 +76,7 @@ def in_a_session(model_fn, rows, width, cpus=1, steps=1):
     return repeating(lambda: session.run(train_op), results)
 
 
-class _Stopwatch(v1.train.SessionRunHook):
+class Stopwatch(v1.train.SessionRunHook):
     def begin(self):
         self.times = []
 
@@ -84,11 +84,11 @@ class _Stopwatch(v1.train.SessionRunHook):
         self.times.append(time.perf_counter())
 
 
-def _in_an_estimator(library, model_fn, input_fn):
+def _in_an_estimator(library, model_fn, source_fn):
     def train(steps):
         with tempfile.TemporaryDirectory() as directory:
-            estimator, watch = library.Estimator(model_fn, directory), _Stopwatch()
-            estimator.train(input_fn, [watch], steps)
+            estimator, watch = library.Estimator(model_fn, directory), Stopwatch()
+            estimator.train(source_fn, [watch], steps)
             return {"last kernel": estimator.get_variable_value("network/kernel1")}, watch.times
 
     def seconds():
@@ -101,10 +101,10 @@ def _in_an_estimator(library, model_fn, input_fn):
 def runner():
     libraries = {OURS: eh, "tf.estimator": tf.estimator} if HAS_ESTIMATOR else {OURS: eh}
     contenders = {
-        who: _in_an_estimator(library, model_with_head([64]), _input_fn(64, 32))
+        who: _in_an_estimator(library, model_with_head([64]), input_fn(64, 32))
         for who, library in libraries.items()
     }
-    contenders[FLOOR] = in_a_session(_bare_model([64], ["/cpu:0"]), 64, 32, steps=WARM_UP)
+    contenders[FLOOR] = in_a_session(bare_model([64], ["/cpu:0"]), 64, 32, steps=WARM_UP)
     yield Race("Estimator training step, 32-64-10 network", 1, contenders)
 
 
@@ -113,7 +113,7 @@ def towers():
     model_fns = {
         OURS: eh.replicate_model_fn(model_with_head(widths), devices=devices),
         "one device": model_with_head(widths),
-        FLOOR: _bare_model(widths, devices),
+        FLOOR: bare_model(widths, devices),
     }
     contenders = {who: in_a_session(fn, 2048, 512, cpus=2) for who, fn in model_fns.items()}
     yield Race("Training step on two towers, 2,048 rows", 1 / 1.15, contenders)

@@ -1,9 +1,11 @@
 """A TPUEstimator job on scikit-learn's digits (the UCI set of Alpaydin and Kaynak).
 
-    python examples/tpu_job.py --nouse_tpu
-    python examples/tpu_job.py --use_tpu --tpu=grpc://HOST:8470 --model_dir=DIRECTORY
+    python examples/tpu_job.py                          # Two shards on the CPU.
+    python examples/tpu_job.py --devices=gpu:0,gpu:1
+    python examples/tpu_job.py --nouse_tpu              # No shards.
+    python examples/tpu_job.py --tpu=grpc://HOST:8470 --model_dir=DIRECTORY
 
-A TPU needs TensorFlow 2.15, and a `model_dir` that its host can reach.
+A TPU needs a `model_dir` that its host can reach. No TPU has run this.
 """
 
 import tempfile
@@ -15,7 +17,8 @@ from sklearn import datasets, model_selection
 
 import estimator_heads as eh
 
-USE_TPU = flags.DEFINE_bool("use_tpu", False, "Whether to run on a TPU.")
+USE_TPU = flags.DEFINE_bool("use_tpu", True, "Whether to run in shards.")
+DEVICES = flags.DEFINE_list("devices", "cpu:0,cpu:1", "Where the shards run without --tpu.")
 TPU = flags.DEFINE_string("tpu", "", "The TPU's address, as grpc://HOST:PORT.")
 MODEL_DIR = flags.DEFINE_string("model_dir", None, "Defaults to a new temporary directory.")
 STEPS = flags.DEFINE_integer("steps", 400, "How many steps to train for.")
@@ -60,26 +63,25 @@ def make_input_fn(pixels, digits, training):
 
 
 def main(_):
-    if USE_TPU.value and not (TPU.value and MODEL_DIR.value):
-        raise app.UsageError("--use_tpu needs --tpu and --model_dir.")
+    if TPU.value and not MODEL_DIR.value:
+        raise app.UsageError("--tpu needs --model_dir.")
     model_dir = MODEL_DIR.value or tempfile.mkdtemp()
     params = {"summary_dir": f"{model_dir}/losses"}
     split = model_selection.train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
     train, test = make_input_fn(*split[0::2], True), make_input_fn(*split[1::2], False)
 
-    if tf.__version__.startswith("2.15."):
-        print(eh.check_tpu(model_fn, train, params=params))
-    eh.install()  # Provides tf.compat.v1.estimator after 2.15.
-    tpu = tf.compat.v1.estimator.tpu
-    estimator = tpu.TPUEstimator(
+    print(eh.check_tpu(model_fn, train, params=params))
+    estimator = eh.TPUEstimator(
         model_fn,
         model_dir,
-        tpu.RunConfig(master=TPU.value or None, tpu_config=tpu.TPUConfig(iterations_per_loop=100)),
+        eh.tpu.RunConfig(
+            master=TPU.value or None, tpu_config=eh.tpu.TPUConfig(iterations_per_loop=100)
+        ),
         params,
         use_tpu=USE_TPU.value,
         train_batch_size=BATCH_SIZE,
         eval_batch_size=BATCH_SIZE,
-        export_to_tpu=False,
+        devices=DEVICES.value if USE_TPU.value and not TPU.value else None,
     )
     estimator.train(train, max_steps=STEPS.value)
     results = estimator.evaluate(test, steps=-(-len(split[3]) // BATCH_SIZE))

@@ -8,17 +8,19 @@ from estimator_heads import compat, placement
 from estimator_heads.heads.core import tensors
 
 _BLOCK_WIDTHS = range(64, 257)
+_TPU_LANES = 128  # A TPU pads the last axis of every array to a multiple of this.
 
 
 def top_k(logits: tf.Tensor, k: int, classes: int) -> tuple[tf.Tensor, tf.Tensor]:
     """`tf.math.top_k` of `[..., classes]`, with int64 ids.
 
     The `k` best lie in the `k` blocks whose maxima are highest, and a maximum is ten times as fast
-    to find, so only those blocks are ranked. XLA would have to copy the logits into blocks.
+    to find, so only those blocks are ranked.
     """
-    width = next((width for width in _BLOCK_WIDTHS if classes % width == 0), _BLOCK_WIDTHS[0])
+    widths = [_TPU_LANES] if compat.in_xla() else _BLOCK_WIDTHS
+    width = next((width for width in widths if classes % width == 0), widths[0])
     count = math.ceil(classes / width)
-    if count < 4 * k or compat.in_xla():
+    if count < 4 * k:
         best, ids = tf.math.top_k(logits, k)
         return best, tf.cast(ids, tf.int64)
     rows = tensors.as_rows(logits, classes)

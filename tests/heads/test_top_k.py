@@ -6,7 +6,7 @@ from estimator_heads.heads.core.top_k import top_k
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("shape", [(4, 9), (4, 2000), (2, 3, 1009)])
+@pytest.mark.parametrize("shape", [(4, 9), (4, 2000), (2, 3, 1609)])
 def test_it_is_a_stable_sort(shape, jit_compile):
     logits = np.random.default_rng(0).integers(-300, 0, shape).astype(np.float32)  # With ties.
     logits[0, ..., :-2] = -np.inf

@@ -58,6 +58,16 @@ def test_a_tensorflow_1_program_runs_with_its_flags_and_exit_status(tmp_path):
 
 
 @pytest.mark.no_estimator
+def test_a_tpu_program_runs_in_shards_on_the_devices(tmp_path):
+    program = TF1_PROGRAM.replace("False, 2", "True, 2").replace("size))", "size, None, True))")
+    program = program.replace("    logits =", "    print(features.shape)\n    logits =")
+    (tmp_path / "train.py").write_text(program)
+    (tmp_path / "neighbour.py").write_text("RATE = 0.1")
+    ended = launch(tmp_path, "--tf1", "--devices=cpu:0,cpu:1", "train.py", "--steps", "2")
+    assert (ended.returncode, ended.stdout) == (3, "(1, 1)\nweight 0.64\n"), ended.stderr[-3000:]
+
+
+@pytest.mark.no_estimator
 def test_a_module_gets_every_argument_and_may_keep_keras_3(tmp_path):
     program = "import sys, tensorflow as tf;"
     program += "print(sys.argv[1:], hasattr(tf.keras, 'ops'), tf.estimator.ModeKeys.EVAL)"

@@ -76,7 +76,10 @@ def test_it_has_the_outline_of_tensorflows_own(name, mode):
 
 
 def test_it_is_replicated_as_under_a_tpu_strategy():
-    cores = [types.SimpleNamespace(name=f"/job:localhost/replica:0/task:0/device:TPU:{i}") for i in range(CORES)]
+    cores = [
+        types.SimpleNamespace(name=f"/job:localhost/replica:0/task:0/device:TPU:{i}")
+        for i in range(CORES)
+    ]
     system = tf.tpu.experimental.TPUSystemMetadata(CORES, 1, CORES, None, cores)
     topology = types.SimpleNamespace(get_tpu_system_metadata=lambda: system)
     with tf.Graph().as_default() as theirs:

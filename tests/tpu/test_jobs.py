@@ -13,7 +13,7 @@ from estimator_heads.tpu.lint import faults
 from tests import graphs
 from tests.export import serving_rules
 from tests.graphs import assert_close, v1
-from tests.stacks import HAS_ESTIMATOR, ROOT, child_environment
+from tests.stacks import ROOT, child_environment
 
 TRAIN = eh.ModeKeys.TRAIN
 X = np.array([[1], [2], [3], [4]], np.float32)
@@ -204,12 +204,11 @@ def test_the_example_job(tmp_path):
     command = [
         sys.executable,
         ROOT / "examples/tpu_job.py",
-        "--nouse_tpu",
         f"--model_dir={tmp_path}",
     ]
     output = subprocess.run(
         command, env=child_environment(), check=True, capture_output=True, text=True
     )
     assert float(output.stdout.split("accuracy: ")[1].split()[0]) > 0.9
-    assert ("train: no findings" in output.stdout) == HAS_ESTIMATOR
+    assert "train: no findings" in output.stdout
     assert list(tmp_path.glob("export/*/saved_model.pb"))
