@@ -122,9 +122,7 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
     def end(self, session: Session) -> None:
         # A call of many steps that the end of the input cuts short never reaches `after_run`.
         has_moved = session.run(self._step) != self._timer.last_triggered_step()
-        if self._has_unsaved_steps or (
-            has_moved and not self._config.train_distribute and not self._config.num_ps_replicas
-        ):
+        if self._has_unsaved_steps or has_moved:
             self._announce(session, self._save(session))
         with self.termination.held_back(False):
             for listener in self._listeners:

@@ -49,7 +49,7 @@ class TPUEstimator(Estimator):
         model_dir: As for an `Estimator`.
         config: An `eh.tpu.RunConfig`.
         params: A dict or `HParams` without `batch_size`. Functions get it with that added, except
-            in an export, and the `model_fn` also with `use_tpu`.
+            in an export, in shards also with `context`, and the `model_fn` also with `use_tpu`.
         use_tpu: Whether to run in shards. `False` runs the `model_fn` as an `Estimator` does.
         train_batch_size: The rows of a training step, over all shards.
         eval_batch_size: The same in evaluation.
@@ -100,8 +100,9 @@ class TPUEstimator(Estimator):
         advice = "Use embedding_column or tf.nn.embedding_lookup, not TPU embeddings."
         validation.unsupported(_OWNER, "embedding_config_spec", embedding_config_spec, advice)
         super().__init__(model_fn, model_dir, config or RunConfig(), params, warm_start_from)
-        if "batch_size" in self._params:
-            raise ValueError(f"params must leave batch_size to TPUEstimator, got {params}.")
+        for reserved in ("batch_size", "context") if use_tpu else ("batch_size",):
+            if reserved in self._params:
+                raise ValueError(f"params must leave {reserved} to TPUEstimator, got {params}.")
         sizes = (train_batch_size, eval_batch_size, predict_batch_size)
         self._batch_sizes = dict(zip(_SIZE_ARGUMENTS, sizes, strict=True))
         for argument, size in zip(_SIZE_ARGUMENTS.values(), sizes, strict=True):

@@ -10,26 +10,33 @@ from estimator_heads.picking import is_at, pick
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """`[rows, 1]`, from logits `[rows, classes]` and int64 ids `[rows, 1]` or rows of shares."""
-    if not labels.dtype.is_integer:
-        # A class ruled out by a logit of -inf costs nothing while its label is 0.
-        terms = tf.math.multiply_no_nan(tf.nn.log_softmax(logits), labels)
-        return -tf.reduce_sum(terms, 1, keepdims=True)
     if compat.in_xla():
-        return _storing_nothing(labels, logits)
-    return -pick(tf.nn.log_softmax(logits), labels)
+        return tf.custom_gradient(_with_gradient)(labels, logits)
+    return -_at_the_labels(tf.nn.log_softmax(logits), labels)
 
 
-def _storing_nothing(ids: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    """Only two numbers for each row pass to the gradient, which reads the logits again."""
+def _at_the_labels(values: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    if labels.dtype.is_integer:
+        return pick(values, labels)
+    # A class ruled out by a logit of -inf costs nothing while its label is 0.
+    return tf.reduce_sum(tf.math.multiply_no_nan(values, labels), 1, keepdims=True)
 
-    def with_gradient(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        highest = tf.reduce_max(logits, 1, keepdims=True)
-        log_total = tf.math.log(tf.reduce_sum(tf.exp(logits - highest), 1, keepdims=True))
 
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            probabilities = tf.exp(logits - highest - log_total)
-            return upstream * (probabilities - tf.cast(is_at(ids, logits), tf.float32))
+def _with_gradient(
+    labels: tf.Tensor, logits: tf.Tensor
+) -> tuple[tf.Tensor, Callable[[tf.Tensor], tuple[tf.Tensor | None, tf.Tensor]]]:
+    """The gradient reads the logits again, so that XLA need store nothing of their size."""
+    are_ids = labels.dtype.is_integer
+    highest = tf.reduce_max(logits, 1, keepdims=True)
+    log_total = tf.math.log(tf.reduce_sum(tf.exp(logits - highest), 1, keepdims=True))
+    share = 1.0 if are_ids else tf.reduce_sum(labels, 1, keepdims=True)
 
-        return log_total + (highest - pick(logits, ids)), gradient
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor | None, tf.Tensor]:
+        log_probabilities = logits - highest - log_total
+        targets = tf.cast(is_at(labels, logits), tf.float32) if are_ids else labels
+        by_logits = upstream * (share * tf.exp(log_probabilities) - targets)
+        return None if are_ids else -upstream * log_probabilities, by_logits
 
-    return tf.custom_gradient(with_gradient)(logits)
+    if are_ids:
+        return log_total + (highest - pick(logits, labels)), gradient
+    return share * log_total - _at_the_labels(logits - highest, labels), gradient

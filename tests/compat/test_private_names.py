@@ -75,7 +75,9 @@ cross_shard = lambda: v1.tpu.CrossShardOptimizer(v1.train.AdamOptimizer())  # no
 EVERYWHERE = [
     (tf.Graph, "_add_control_dependencies _get_function experimental_acd_manager"),
     (tf.Graph, "_get_control_flow_context _set_control_flow_context _unsafe_unfinalize"),
-    (tf.Graph, "_is_loss_scaled_by_optimizer _create_op_internal"),
+    (tf.Graph, "_is_loss_scaled_by_optimizer _create_op_internal _functions"),
+    (tf.Graph, "_add_function_recursive"),
+    (op, "_set_attr"),
     (tf.GradientTape, "_recording _tape"),
     (tf_module("ops.gradients_util"), "_GradientsHelper"),
     (tf_module("distribute.distribute_lib"), "StrategyBase"),

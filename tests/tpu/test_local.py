@@ -1,5 +1,9 @@
 """TPU programs in shards on logical CPUs, beside NumPy's arithmetic for the same shards."""
 
+import signal
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +12,7 @@ import estimator_heads as eh
 from tests import gpu
 from tests.graphs import assert_close, v1
 from tests.runner.programs import Record, variables
+from tests.stacks import child_environment
 from tests.tpu import programs
 from tests.tpu.programs import X, Y, descend, estimator, hand_written, input_fn, with_a_head
 
@@ -52,6 +57,41 @@ def test_a_checkpoint_moves_between_shard_counts_and_no_shards(tmp_path):
         job = estimator(hand_written(), tmp_path, shards).train(input_fn, steps=2)
     assert job.get_variable_value("global_step") == 6
     assert_close(weights(job), descend([0, 1] * 3))
+
+
+@pytest.mark.estimator
+def test_a_checkpoint_moves_to_and_from_tensorflow_2_15(tmp_path):
+    real = v1.estimator.tpu
+    theirs = real.TPUEstimator(
+        hand_written(), str(tmp_path), real.RunConfig(), use_tpu=False, train_batch_size=8
+    )
+    ours = estimator(hand_written(), tmp_path)
+    for job in (theirs, ours, theirs):
+        job.train(input_fn, steps=2)
+    assert_close(weights(ours), descend([0, 1] * 3))
+
+
+KILLED_INSIDE_A_LOOP = """
+import os, signal, sys, tensorflow as tf
+from tests.tpu import programs
+
+def kill(x):
+    if (x == programs.X[32:40]).all():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+host_call = lambda x, _: (lambda x: tf.numpy_function(kill, [x], []), [x])
+model_fn = programs.hand_written(host_call=host_call)
+job = programs.estimator(model_fn, sys.argv[1], config={"save_checkpoints_steps": 3})
+job.train(programs.input_fn, max_steps=7)
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_inside_a_loop_resumes(tmp_path):
+    command = [sys.executable, "-c", KILLED_INSIDE_A_LOOP, tmp_path]
+    assert subprocess.run(command, env=child_environment()).returncode == -signal.SIGKILL
+    job = estimator(hand_written(), tmp_path).train(input_fn, max_steps=7)
+    assert_close(weights(job), descend([0, 1, 2, 0, 1, 2, 3]))
 
 
 @pytest.mark.parametrize(
