@@ -8,7 +8,11 @@ metrics["f1/macro"].result()
 
 from estimator_heads.metrics.base import Counts, Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.calibration import CalibrationError
+from estimator_heads.metrics.calibration import (
+    CalibrationError,
+    CalibrationRatio,
+    NormalizedEntropy,
+)
 from estimator_heads.metrics.classes import (
     F1,
     ConfusionMatrix,
@@ -27,11 +31,13 @@ __all__ = [
     "AveragePrecision",
     "Batch",
     "CalibrationError",
+    "CalibrationRatio",
     "ConfusionMatrix",
     "Counts",
     "Kind",
     "MacroAUC",
     "Metric",
+    "NormalizedEntropy",
     "PerClassPrecision",
     "PerClassRecall",
     "Task",

@@ -98,6 +98,8 @@ class RunConfig(run_config.RunConfig):
         `RunConfig(TPUConfig(num_shards=8), model_dir="runs/first", save_checkpoints_steps=1000)`
     """
 
+    cluster: tf.distribute.cluster_resolver.ClusterResolver | None = None
+
     def __init__(
         self,
         tpu_config: TPUConfig | None = None,

@@ -223,5 +223,6 @@ def every_metric(case):
         m.RMSE(),
         m.TopKAccuracy(2),
     ]
+    known += [m.CalibrationRatio(), m.NormalizedEntropy()]
     task = getattr(head, "static_head", head).task
     return [metric for metric in known if metric.why_unsuitable(task) is None]

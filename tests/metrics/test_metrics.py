@@ -113,6 +113,28 @@ def test_multi_label(jit):
         check(got, {f"{name}/macro": score(y, logits, average="macro", sample_weight=w)}, 1e-4)
 
 
+@every_way
+def test_normalized_entropy_and_calibration_ratio(jit):
+    rng, logits, w = draw(3)
+    y = np.float32(rng.random(logits.shape) < special.expit(logits - 1))
+    y[:, 2], p, extra = 0, special.expit(logits), [m.NormalizedEntropy(), m.CalibrationRatio()]
+
+    def expected(i):
+        rate = np.average(y[:, i], weights=w)
+        losses = [sk.log_loss(y[:, i], q, sample_weight=w) for q in (p[:, i], [rate] * ROWS)]
+        return np.array([losses[0] / losses[1], np.average(p[:, i], weights=w) / rate])
+
+    keys = [metric.name for metric in extra]
+    head = eh.BinaryClassHead("w", label_smoothing=0.2, class_weights=[1, 3], extra_metrics=extra)
+    got = measure(head, y[:, :1], logits[:, :1], w, jit)
+    assert_close([got[key] for key in keys], expected(0))
+    head = eh.MultiTaskBinaryHead(list("abc"), weight_column="w", extra_metrics=extra)
+    got = measure(head, y, logits, w, jit)
+    assert_close([got[f"{key}/b"] for key in keys], expected(1))
+    assert_close([got[key] for key in keys], (expected(0) + expected(1)) / 2)
+    assert np.isnan([got[f"{key}/c"] for key in keys]).all()
+
+
 @pytest.mark.parametrize("tasks", [4, 600])
 def test_multi_task_means_skip_undefined_tasks(tasks):
     rng, logits, _ = draw(tasks)

@@ -62,6 +62,7 @@ def test_every_public_metric():
         eh.MultiClassHead(np.int64(3), name="a", extra_metrics=classes),
         eh.MultiLabelHead(2, name="b", extra_metrics=tuple(labels)),
         eh.RegressionHead(name="c", extra_metrics=[m.MAE(), m.RMSE(), m.R2()]),
+        eh.BinaryClassHead(name="d", extra_metrics=[m.NormalizedEntropy(), m.CalibrationRatio()]),
     ]
     head = restored(eh.MultiHead(heads))
     assert list(head.metrics()) == list(eh.MultiHead(heads).metrics())
