@@ -62,9 +62,18 @@ def is_in_v1_control_flow() -> bool:
 
 
 def is_in_a_v1_loop(op: tf.Operation | None = None) -> bool:
-    """Whether an op, or else the next one to be built, is in such a loop."""
+    """Whether an op, or else the next one to be built, is in a loop of v1 control flow."""
     context = (op or tf.compat.v1.get_default_graph())._get_control_flow_context()
     return control_flow_util.GetContainingWhileContext(context) is not None
+
+
+def v1_conditions(op: tf.Operation) -> Iterator[tf.Tensor]:
+    """The conditions of the v1 branches that an op is in."""
+    context = op._get_control_flow_context()
+    while context is not None:
+        if context.IsCondContext():
+            yield context.pred
+        context = context.outer_context
 
 
 def loop_with_a_body(
@@ -95,7 +104,7 @@ def import_nodes(
     for function in list(source._functions.values()):
         graph._add_function_recursive(function)
     names = [node.name for node in definition.node]
-    imported = tf.graph_util.import_graph_def(definition, dict(inputs), names, "replay")
+    imported = tf.graph_util.import_graph_def(definition, dict(inputs), names, "copy")
     return dict(zip(names, imported, strict=True))
 
 

@@ -51,8 +51,8 @@ def _is_marked(op: tf.Operation, mark: str) -> bool:
 def _stand_in(value: tf.Tensor, name: str, mark: str, detail: object) -> tf.Tensor:
     if tf.compat.v1.get_default_graph() is not _recorded.get() or graph_internals.is_in_a_v1_loop():
         raise ValueError(
-            "TPUEstimator: shards cannot exchange values inside a tf.function, a loop or a branch. "
-            "Call cross_replica_sum, a CrossShardOptimizer or a head in the model_fn itself."
+            "TPUEstimator: shards cannot exchange values inside a tf.function, a loop or a v2 "
+            "branch. Call cross_replica_sum, a CrossShardOptimizer or a head outside it."
         )
     marked = tf.raw_ops.Identity(input=value, name=name)
     attribute = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(detail, tf.int32))

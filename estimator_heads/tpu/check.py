@@ -15,7 +15,7 @@ from estimator_heads.specs.modes import ModeKeys, check_mode
 from estimator_heads.tpu import compiler
 from estimator_heads.tpu.graph import build_a_shard, build_tpu_graph
 from estimator_heads.tpu.lint import faults
-from estimator_heads.tpu.shard import Fault, Shard
+from estimator_heads.tpu.shard import ProgramError, Shard
 
 _LONGEST_ERROR = 1000  # The compiler goes on to list every buffer.
 _REMEDIES = {
@@ -154,9 +154,10 @@ def _finding(kind: str, where: str) -> Finding:
 def _findings(build_graph: Callable[[str], tf.Graph], mode: str) -> list[Finding]:
     try:
         graph = build_graph(mode)
+    except ProgramError as error:
+        return [Finding(error.kind, error.problem, error.remedy)]
     except Exception as error:  # Whatever stops the build would stop a real job too.
-        kind = error.kind if isinstance(error, Fault) else "build-error"
-        return [_finding(kind, f"{type(error).__name__}: {error}")]
+        return [_finding("build-error", f"{type(error).__name__}: {error}")]
     found = [
         _finding(kind, "train_op" if op is None else f"{op.name} ({op.type})")
         for kind, op in faults(graph, training=mode == ModeKeys.TRAIN)

@@ -84,26 +84,34 @@ def lowered(function: Callable[..., object], *arguments: object) -> bytes:
 
 def variable_bytes(shard: Shard) -> int:
     """The size of the variables that a shard's step uses."""
-    return sum(spec.shape.num_elements() * spec.dtype.size for spec in _variable_specs(shard))
+    variables = [op for op in graphs.ops_of(shard.recording.shared) if op.type == "VarHandleOp"]
+    return sum(
+        tf.TensorShape(op.get_attr("shape")).num_elements() * op.get_attr("dtype").size
+        for op in variables
+    )
 
 
 def lowered_shard(shard: Shard) -> bytes:
     """One shard's step, without its sums across shards."""
     with compat.eager_mode():
-        # Only the shapes matter, and memory that is never written to costs nothing.
-        empty = [tf.raw_ops.Empty(shape=s.shape, dtype=s.dtype) for s in _variable_specs(shard)]
-        variables = list(map(tf.Variable, empty))
+        # The list keeps the variables alive for as long as their handles are used.
+        outside = [_eager_stand_in(tensor.op) for tensor in shard.recording.shared]
+        shared = [getattr(each, "handle", each) for each in outside]
 
         def step(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            copy = shard.recording.replay(inputs, shared=[each.handle for each in variables])
+            copy = shard.recording.replay(inputs, shared=shared)
             with tf.control_dependencies([copy[op] for op in shard.effects]):
                 return [tf.identity(copy[tensor]) for tensor in shard.sent]
 
         return lowered(step, *(tf.TensorSpec(x.shape, x.dtype) for x in shard.recording.inputs))
 
 
-def _variable_specs(shard: Shard) -> list[tf.TensorSpec]:
-    ops = graphs.ops_of(shard.recording.shared)
-    if others := [op.name for op in ops if op.type != "VarHandleOp"]:
-        raise ValueError(f"A TPU's step can use only its batch and variables, got {others}.")
-    return [tf.TensorSpec(op.get_attr("shape"), op.get_attr("dtype")) for op in ops]
+def _eager_stand_in(op: tf.Operation) -> tf.Variable | tf.Tensor:
+    if op.type == "VarHandleOp":  # Memory that is never written to costs nothing.
+        shape = tf.TensorShape(op.get_attr("shape"))
+        return tf.Variable(tf.raw_ops.Empty(shape=shape, dtype=op.get_attr("dtype")))
+    if op.type == "PlaceholderWithDefault":
+        return tf.constant(tf.get_static_value(op.inputs[0]))
+    if op.type == "Placeholder":
+        return tf.zeros(op.outputs[0].shape, op.outputs[0].dtype)
+    raise ValueError(f"A TPU cannot use {op.name!r} ({op.type}).")

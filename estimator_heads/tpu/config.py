@@ -35,6 +35,7 @@ class InputPipelineConfig:
         PER_HOST_V1: It is called once with the whole size, and each batch is split.
         PER_HOST_V2: It is called once with a shard's size, and the shards take batches in turn.
         BROADCAST: It is called once with the whole size, and every shard gets the whole batch.
+        SLICED: The same as `PER_HOST_V1`, since one host feeds all the shards.
     """
 
     PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = range(1, 6)

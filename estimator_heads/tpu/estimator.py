@@ -191,7 +191,7 @@ def _check_config(config: run_config.RunConfig) -> None:
     if not isinstance(config, RunConfig):
         raise ValueError(f"{_OWNER}: use_tpu=True needs an eh.tpu.RunConfig, got {config!r:.80}.")
     given, advice = config.tpu_config, "Each shard runs the whole model."
-    loop_seconds(given.iterations_per_loop)
+    loop_seconds(given.iterations_per_loop)  # This raises for anything but steps or a time.
     cores = None if given.num_cores_per_replica == 1 else given.num_cores_per_replica
     validation.unsupported("TPUConfig", "num_cores_per_replica", cores, advice)
     validation.unsupported("TPUConfig", "input_partition_dims", given.input_partition_dims, advice)

@@ -42,6 +42,11 @@ class Batch(NamedTuple):
     labels: Labels
     is_real: tf.Tensor | None
 
+    @property
+    def model_inputs(self) -> list[tf.Tensor]:
+        """The tensors of the features and the labels."""
+        return tensors_of((self.features, self.labels))
+
 
 @dataclasses.dataclass(frozen=True)
 class Feeding:
@@ -63,6 +68,7 @@ class Feeding:
     def of(
         cls, mode: str, shards: int, size: int, config: TPUConfig, batch_axis: Sequence[Any] | None
     ) -> "Feeding":
+        """The feeding that a `TPUConfig` asks for in one mode."""
         pipeline, kinds = config.per_host_input_for_training, InputPipelineConfig
         is_sliced = config.eval_training_input_configuration == kinds.SLICED
         if pipeline == kinds.SLICED or (
@@ -105,11 +111,10 @@ class Feeding:
         if self.pipeline == kinds.PER_HOST_V1:
             return self._split(batches[0]), hooks
         if self.pipeline == kinds.BROADCAST:
-            first = batches[0]
-            repeated = (
-                first if first.is_real is None else first._replace(is_real=first.is_real & False)
-            )
-            batches += [repeated] * (self.shards - 1)  # Each row is predicted only once.
+            (others,) = batches
+            if others.is_real is not None:  # Each row is predicted only once.
+                others = others._replace(is_real=tf.zeros_like(others.is_real))
+            batches += [others] * (self.shards - 1)
         return batches, hooks
 
     def _next(self, source: Source, count: int, hooks: list[Hook]) -> list[Batch]:
@@ -138,14 +143,12 @@ class Feeding:
                 raise ValueError(
                     f"TPUEstimator: inputs must be dense, got a {type(value).__name__}."
                 )
-        batch = Batch(_each(tf.convert_to_tensor, features), None, None)
-        batch = (
-            _padded(batch, self.input_size)
-            if predicting
-            else batch._replace(labels=_each(tf.convert_to_tensor, labels))
-        )
+        labels = None if predicting else _each(tf.convert_to_tensor, labels)
+        batch = Batch(_each(tf.convert_to_tensor, features), labels, None)
+        if predicting:
+            batch = _padded(batch, self.input_size, self._axes(batch))
         if not all(tensor.shape.is_fully_defined() for tensor in tensors_of(batch)):
-            shapes = _each(lambda tensor: str(tensor.shape), batch[:2])
+            shapes = _each(lambda tensor: str(tensor.shape), (batch.features, batch.labels))
             raise ValueError(
                 f"TPUEstimator: inputs must have fixed shapes, got {shapes}. {_FIXED_SHAPES}"
             )
@@ -160,13 +163,17 @@ class Feeding:
                 )
             return list(tf.split(tensor, self.shards, axis))
 
-        axes = [*(self.batch_axis or ()), 0, 0, 0][:3]
-        by_tensor = [
-            split(tensor, axis)
-            for part, part_axes in zip(batch, axes, strict=True)
-            for tensor, axis in zip(tensors_of(part), _axes_for(part, part_axes), strict=True)
-        ]
+        by_tensor = map(split, tensors_of(batch), self._axes(batch))
         return [with_tensors(batch, parts) for parts in zip(*by_tensor, strict=True)]
+
+    def _axes(self, batch: Batch) -> list[int]:
+        """The axis of rows of each of the batch's tensors."""
+        for_features, for_labels = self.batch_axis or (0, 0)
+        return [
+            *_axes_for(batch.features, for_features),
+            *_axes_for(batch.labels, for_labels),
+            *_axes_for(batch.is_real, 0),
+        ]
 
 
 def tensors_of(structure: object) -> list[tf.Tensor]:
@@ -189,20 +196,21 @@ def _axes_for(part: object, axes: int | Mapping[str, int] | None) -> list[int]:
     return [int(axes or 0)] * len(tensors_of(part))  # type: ignore[arg-type]
 
 
-def _padded(batch: Batch, size: int) -> Batch:
-    """Fills a short batch with zeros."""
-    rows = tf.shape(tensors_of(batch)[0])[0]
+def _padded(batch: Batch, size: int, axes: Sequence[int]) -> Batch:
+    """Fills a short batch with zeros, along each tensor's axis of rows."""
 
-    def pad(tensor: tf.Tensor) -> tf.Tensor:
-        if not tensor.shape.rank or (tensor.shape[0] or 0) > size:
+    def pad(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+        if (tensor.shape.rank or 0) <= axis or (tensor.shape[axis] or 0) > size:
             raise ValueError(
-                f"TPUEstimator: to predict, each feature must have up to {size} rows, got the "
-                f"shape {tensor.shape}."
+                f"TPUEstimator: to predict, each feature must have up to {size} rows along axis "
+                f"{axis}, got the shape {tensor.shape}."
             )
-        filling = tf.zeros(tf.concat([[size - rows], tf.shape(tensor)[1:]], 0), tensor.dtype)
-        return tf.ensure_shape(tf.concat([tensor, filling], 0), [size, *tensor.shape[1:]])
+        missing, shape = tf.unstack(tf.shape(tensor)), tensor.shape.as_list()
+        missing[axis], shape[axis] = size - missing[axis], size
+        return tf.ensure_shape(tf.concat([tensor, tf.zeros(missing, tensor.dtype)], axis), shape)
 
-    return Batch(_each(pad, batch.features), None, tf.range(size) < rows)
+    padded = with_tensors(batch, list(map(pad, batch.model_inputs, axes)))
+    return padded._replace(is_real=tf.range(size) < tf.shape(batch.model_inputs[0])[axes[0]])
 
 
 def _with_empty_batches(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:

@@ -32,7 +32,7 @@ class Tpu:
     @classmethod
     def named_by(cls, config: RunConfig) -> "Tpu":
         """Asks the config's `master` which cores it has."""
-        proto = sessions.session_config(cls(0).session_settings(config))
+        proto = _session_config(config)
         with tf.compat.v1.Session(config.master, tf.Graph(), proto) as session:
             names = [each.name for each in session.list_devices() if each.device_type == "TPU"]
         wanted = config.tpu_config.num_shards
@@ -57,10 +57,7 @@ class Tpu:
 
     def session_settings(self, config: RunConfig) -> RunConfig:
         """The config for a session that sees every host of the TPU."""
-        proto = sessions.session_config(config)
-        if config.cluster is not None and (jobs := config.cluster.cluster_spec()):
-            proto.cluster_def.CopyFrom(jobs.as_cluster_def())
-        return config.replace(session_config=proto)
+        return config.replace(session_config=_session_config(config))
 
     def hooks(self) -> list[Hook]:
         return [_StartTheTpu(self.job)]
@@ -71,6 +68,13 @@ class Tpu:
         """Builds a step. Returns what each shard sends, and an op that makes the writes."""
         sent = _tpu.replicate(functools.partial(_computation, shard), list(map(list, batches)))
         return sent, tf.group(sent)
+
+
+def _session_config(config: RunConfig) -> tf.compat.v1.ConfigProto:
+    proto = sessions.session_config(config)
+    if config.cluster is not None and (jobs := config.cluster.cluster_spec()):
+        proto.cluster_def.CopyFrom(jobs.as_cluster_def())
+    return proto
 
 
 def _computation(shard: Shard, *inputs: tf.Tensor) -> list[tf.Tensor | tf.Operation]:

@@ -1,12 +1,14 @@
 """Runs the shards of a TPU job as towers, on this machine's GPUs or CPUs.
 
-On a TPU each core has its own copy of the variables, and the first core's is the one that is saved.
-Towers share one copy, which only the lead writes.
+On a TPU each core has its own copy of the variables, and the first core's is the one that is kept.
+Here the first tower, the lead, runs the whole step on the real variables. The other towers follow:
+they compute only what they send to the host and what they add to the sums. If that involves a
+write, it goes to a private copy of the variable, which lasts for one step.
 """
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -57,35 +59,40 @@ class LocalDevices:
         """Builds a step. Returns what each shard sends, and an op that makes the writes."""
         _check_kernels(shard.recording)
         sums = [op for op in shard.recording.ops if cross_shard.is_a_sum(op)]
-        for_the_lead = [*shard.sent, *(op.inputs[0] for op in sums)]
-        following = Recording(shard.recording.inputs, [*for_the_lead, *sums])
-        writes = [op for op in following.ops if _can_be_left_to_the_lead(op)]
-        parts = [split.Shard(batch, 1, 1 / self.count, None, list(batch)) for batch in batches]
-        towers, copies = Towers(parts, self.devices[0], Reduction.SUM), list[Copy]()
+        following = Recording(shard.recording.inputs, [*shard.sent, *sums])
+        recordings = [shard.recording] + [following] * (self.count - 1)
+        handles = self._handles(shard.recording, following, batches)
+        towers, copies = (
+            Towers(_as_equal_parts(batches), self.devices[0], Reduction.SUM),
+            list[Copy](),
+        )
         with tf.compat.v1.device(towers.place):
             for index in reversed(range(self.count)):
                 with (tower := Tower(towers, index, self.devices[index])).building():
-                    edit = functools.partial(self._edit, index, set(writes) if index else set())
-                    recording = following if index else shard.recording
-                    copies.insert(0, recording.replay(batches[index], edit))
-                    _connect(tower, copies[0])
+                    edit = functools.partial(self._edit, index)
+                    copies.insert(0, recordings[index].replay(batches[index], edit, handles[index]))
+                    _connect_stand_ins(tower, copies[0])
             if self.count > 1:
-                _order_writes(copies, following, for_the_lead, writes)
-        done = tf.group([copies[0][op] for op in shard.effects])
-        return [[each[tensor] for tensor in shard.sent] for each in copies], done
+                _hold_back_writes(copies, following, [*shard.sent, *(op.inputs[0] for op in sums)])
+        writes = tf.group([copies[0][op] for op in shard.effects])
+        return [[each[tensor] for tensor in shard.sent] for each in copies], writes
 
-    def _edit(
-        self,
-        index: int,
-        skipped: Collection[tf.Operation],
-        op: tf.Operation,
-        node: tf.compat.v1.NodeDef,
-    ) -> None:
-        if op in skipped:  # It keeps its place in the order, and does nothing.
-            node.input[:] = ["^" + name.lstrip("^").partition(":")[0] for name in node.input]
-            node.op = "NoOp"
-            node.attr.clear()
-        elif "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
+    def _handles(
+        self, whole: Recording, following: Recording, batches: Sequence[Sequence[tf.Tensor]]
+    ) -> list[list[tf.Tensor]]:
+        """For each tower, what it uses in the place of its recording's `shared`."""
+        written = {variable for op in following.ops for variable in graphs.written_variables(op)}
+        by_follower, copying = [], list[tf.Tensor]()
+        for device, batch in zip(self.devices[1:], batches[1:], strict=True):
+            with tf.device(device), tf.control_dependencies(list(batch)):
+                own = {op: _private_copy(op) for op in written if op.type == "VarHandleOp"}
+            copying += own.values()
+            by_follower.append([own.get(each.op, each) for each in following.shared])
+        with tf.control_dependencies(copying):  # The lead must not change what is being copied.
+            return [list(map(tf.identity, whole.shared)), *by_follower]
+
+    def _edit(self, index: int, node: tf.compat.v1.NodeDef) -> None:
+        if "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
             node.attr["seed2"].i += index << 32  # Each core of a TPU has noise of its own.
         if self.jit_compile:
             node.attr["_XlaCompile"].b = True
@@ -99,17 +106,25 @@ def _check_kernels(recording: Recording) -> None:
             raise ValueError(f"TPUEstimator: only a TPU can run {op.name!r} ({op.type}).")
 
 
-def _can_be_left_to_the_lead(op: tf.Operation) -> bool:
-    """Whether this is a write that gives no value which a shard could need."""
-    return _is_a_write(op) and not op.outputs
+def _as_equal_parts(batches: Sequence[Sequence[tf.Tensor]]) -> list[split.Shard]:
+    """Towers use the row counts only to merge a loss, which shards do by their own sums."""
+    return [
+        split.Shard(batch, rows=1, fraction=1 / len(batches), has_rows=None, tensors=list(batch))
+        for batch in batches
+    ]
 
 
-def _is_a_write(op: tf.Operation) -> bool:
-    return bool(graphs.written_handles(op)) and not graph_internals.is_in_a_v1_loop(op)
+def _private_copy(variable: tf.Operation) -> tf.Tensor:
+    """The handle of a new variable, which is given this one's value each time that it is run."""
+    dtype, name = variable.get_attr("dtype"), variable.graph.unique_name(f"{variable.name}/copy")
+    value = tf.raw_ops.ReadVariableOp(resource=variable.outputs[0], dtype=dtype)
+    handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=variable.get_attr("shape"), shared_name=name)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        return tf.identity(handle)
 
 
-def _connect(tower: Tower, copy: Copy) -> None:
-    """Gives the stand-ins their values. The lead, which is built last, adds up each sum."""
+def _connect_stand_ins(tower: Tower, copy: Copy) -> None:
+    """Gives each its value. The lead, which is built last, adds up the sums."""
     for op in copy.ops.values():
         if cross_shard.is_the_index(op):
             graph_internals.rewire(op, 0, tf.constant(tower.index))
@@ -121,22 +136,14 @@ def _connect(tower: Tower, copy: Copy) -> None:
                     graph_internals.rewire(by_tower[index], 0, total)
 
 
-def _order_writes(
-    copies: Sequence[Copy],
-    following: Recording,
-    results: Sequence[tf.Tensor],
-    skipped: Sequence[tf.Operation],
+def _hold_back_writes(
+    copies: Sequence[Copy], following: Recording, results: Sequence[tf.Tensor]
 ) -> None:
-    """Has every shard see each of the lead's writes at the point where it would make its own."""
-    lead, *others = copies
-    finished = tf.group([other[tensor] for other in others for tensor in results])
+    """Has the writes that only the lead makes wait until the others have their `results`."""
+    lead, *followers = copies
+    with tf.control_dependencies([each[tensor] for each in followers for tensor in results]):
+        # Unlike a group, this also runs if a result is in a v1 branch that is not taken.
+        finished = tf.raw_ops.ControlTrigger()
     for op in lead.ops.keys() - following.ops:
-        if _is_a_write(op):
+        if graphs.written_handles(op) and not graph_internals.is_in_a_v1_loop(op):
             graph_internals.add_control_input(lead[op], finished)
-    for op in skipped:
-        for other in others:
-            for earlier in other[op].control_inputs:
-                graph_internals.add_control_input(lead[op], earlier)
-    for op in skipped:
-        for other in others:
-            graph_internals.add_control_input(other[op], lead[op])

@@ -13,44 +13,47 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from estimator_heads import graphs, keras_graph, validation
+from estimator_heads import graphs, keras_graph
 from estimator_heads.compat import graph_internals
-from estimator_heads.distribute import cross_shard
 from estimator_heads.hooks import RunWithEachStep
 from estimator_heads.runner.inputs import Source
 from estimator_heads.runner.models import Model
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.tpu import loop
+from estimator_heads.tpu.agreement import check_shards_agree
 from estimator_heads.tpu.config import RunConfig, TPUConfig
-from estimator_heads.tpu.feeding import Batch, Feeding, tensors_of
+from estimator_heads.tpu.feeding import Batch, Feeding
 from estimator_heads.tpu.recording import Recording
-from estimator_heads.tpu.shard import Fault, Shard, record_a_shard
+from estimator_heads.tpu.shard import Shard, record_a_shard
 from estimator_heads.type_aliases import Hook
 
 _ByShard = Sequence[Sequence[tf.Tensor]]
-_SYNC = "Wrap the optimizer in CrossShardOptimizer, or pass it to a head as optimizer=."
 
 
 class Cores(Protocol):
     """Where the shards run: `LocalDevices` or a `Tpu`."""
 
     @property
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """The number of shards."""
 
     @property
-    def host(self) -> str: ...
+    def host(self) -> str:
+        """The device that reads the input and calls the host's functions."""
 
     @property
-    def variable_device(self) -> str: ...
+    def variable_device(self) -> str:
+        """The device that holds the variables."""
 
-    def session_settings(self, config: RunConfig) -> RunConfig: ...
+    def session_settings(self, config: RunConfig) -> RunConfig:
+        """The config for a session that reaches the cores."""
 
-    def hooks(self) -> list[Hook]: ...
+    def hooks(self) -> list[Hook]:
+        """The hooks that start and stop the cores."""
 
-    def run(
-        self, shard: Shard, batches: _ByShard
-    ) -> tuple[list[list[tf.Tensor]], tf.Operation]: ...
+    def run(self, shard: Shard, batches: _ByShard) -> tuple[list[list[tf.Tensor]], tf.Operation]:
+        """Builds a step. Returns what each shard sends, and an op that makes the writes."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,12 +88,12 @@ class ShardedModel(Model):
                 length,
                 RunWithEachStep([]),
             ]
-        sent, done = self.cores.run(shard, [tensors_of(batch[:2]) for batch in batches])
-        with tf.device(self.cores.host), tf.control_dependencies([done]):
+        sent, writes = self.cores.run(shard, [batch.model_inputs for batch in batches])
+        with tf.device(self.cores.host), tf.control_dependencies([writes]):
             sent = tf.nest.map_structure(tf.identity, sent)
         with tf.device(self.cores.host):
-            finish = _evaluation if self.mode == ModeKeys.EVAL else _prediction
-            spec = finish(shard, sent, batches)
+            is_predicting = self.mode == ModeKeys.PREDICT
+            spec = _prediction(shard, sent, batches) if is_predicting else _evaluation(shard, sent)
             if "host_call" in shard.host_calls:
                 hooks.append(RunWithEachStep(shard.call_host("host_call", _joiner(shard, sent))))
         return spec, hooks
@@ -106,19 +109,20 @@ class ShardedModel(Model):
         return record_a_shard(self.spec_fn, self.mode, batches[0], self.cores.count), batches, hooks
 
     def _training(self, shard: Shard, batches: Sequence[Batch], times: tf.Tensor) -> EstimatorSpec:
-        _check_shards_agree(shard, self.cores.count)
-        inputs = [tensors_of(batch) for batch in batches]
+        if self.cores.count > 1:
+            check_shards_agree(shard.recording)
+        inputs = [batch.model_inputs for batch in batches]
         reading = Recording([], tf.nest.flatten(inputs))
         host_call = self._recorded_host_call(shard)
 
-        def step(done: tf.Tensor) -> tf.Tensor:
-            with tf.device(self.cores.host), tf.control_dependencies([done]):
+        def step(steps_so_far: tf.Tensor) -> tf.Tensor:
+            with tf.device(self.cores.host), tf.control_dependencies([steps_so_far]):
                 shared = [tf.identity(each) for each in reading.shared]
             with tf.device(self.cores.host):
                 read = reading.replay([], shared=shared)
             sent, writes = self.cores.run(shard, tf.nest.map_structure(read.__getitem__, inputs))
             with tf.device(self.cores.host):
-                loss, hosted = _mean_loss(shard, sent), host_call(sent, done)
+                loss, hosted = _mean_loss(shard, sent), host_call(sent, steps_so_far)
                 with tf.control_dependencies([writes, *hosted]):
                     return tf.identity(loss)
 
@@ -130,7 +134,7 @@ class ShardedModel(Model):
     ) -> Callable[[_ByShard, tf.Tensor], list[tf.Operation]]:
         """A function that builds the `host_call` of one step of the loop, if there is one."""
         if "host_call" not in shard.host_calls:
-            return lambda sent, done: []
+            return lambda sent, steps_so_far: []
         originals, stand_ins = list[tf.Tensor](), list[tf.Tensor]()
 
         def stand_in(tensor: tf.Tensor) -> tf.Tensor:
@@ -144,14 +148,14 @@ class ShardedModel(Model):
         recording = Recording(stand_ins, [result])
         every = self.tpu_config.experimental_host_call_every_n_steps
 
-        def build(sent: _ByShard, done: tf.Tensor) -> list[tf.Operation]:
+        def build(sent: _ByShard, steps_so_far: tf.Tensor) -> list[tf.Operation]:
             def call() -> tf.Tensor:
                 joined = [shard.joined(tensor, sent) for tensor in originals]
                 return graphs.after(tf.constant(True), [recording.replay(joined)[result]])
 
             if every == 1:
                 return [call().op]
-            is_due = tf.equal(done % every, 0)
+            is_due = tf.equal(steps_so_far % every, 0)
             return [graph_internals.branch_with_bodies(is_due, call, lambda: tf.constant(False)).op]
 
         return build
@@ -165,7 +169,7 @@ def _mean_loss(shard: Shard, sent: _ByShard) -> tf.Tensor:
     return tf.reduce_mean(tf.cast(shard.joined(shard.spec.loss, sent), tf.float32))
 
 
-def _evaluation(shard: Shard, sent: _ByShard, batches: Sequence[Batch]) -> EstimatorSpec:
+def _evaluation(shard: Shard, sent: _ByShard) -> EstimatorSpec:
     has_metrics = "eval_metrics" in shard.host_calls
     metrics = shard.call_host("eval_metrics", _joiner(shard, sent)) if has_metrics else None
     spec = shard.spec._replace(
@@ -190,17 +194,3 @@ def _prediction(shard: Shard, sent: _ByShard, batches: Sequence[Batch]) -> Estim
     if isinstance(given, dict):
         return shard.spec._replace(predictions={k: without_padding(v) for k, v in given.items()})
     return shard.spec._replace(predictions=without_padding(given))
-
-
-def _check_shards_agree(shard: Shard, count: int) -> None:
-    """Only the first shard's variables are kept, so a step that lacks a sum ignores the others."""
-    ops = shard.recording.ops
-    own_rows = graphs.descendants(graphs.ops_of(list(shard.recording.inputs)), cross_shard.is_a_sum)
-    trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
-    written = {v for op in own_rows.intersection(ops) for v in graphs.written_variables(op)}
-    if count == 1 or not (names := sorted(variable.name for variable in written & trainable)):
-        return
-    problem = f"only the first shard's rows would train {names!r:.200}. {_SYNC}"
-    if not any(map(cross_shard.is_a_sum, ops)):
-        raise Fault("no-gradient-sync", problem)
-    validation.warn(f"TPUEstimator: {problem}")

@@ -19,7 +19,7 @@ from estimator_heads import graphs
 from estimator_heads.compat import graph_internals
 
 _Element = TypeVar("_Element", tf.Tensor, tf.Operation)
-Edit: TypeAlias = Callable[[tf.Operation, tf.compat.v1.NodeDef], None]
+Edit: TypeAlias = Callable[[tf.compat.v1.NodeDef], None]
 """Changes the definition of an op's copy before it is made."""
 
 
@@ -63,7 +63,7 @@ class Recording:
     def replay(
         self,
         inputs: Sequence[tf.Tensor],
-        edit: Edit = lambda op, node: None,
+        edit: Edit = lambda node: None,
         shared: Sequence[tf.Tensor] | None = None,
     ) -> Copy:
         """Copies the ops into the current graph, loop or function, on the current device.
@@ -79,24 +79,30 @@ class Recording:
         originals = [tensor.name for tensor in (*self.inputs, *self.shared)]
         given = dict(zip(originals, [*map(tf.identity, inputs), *handles], strict=True))
         definition = tf.compat.v1.GraphDef(versions=self._graph.graph_def_versions)
+        name = self._graph.unique_name("replay")
         for op in self.ops:
-            edit(op, _add_node(definition, op))
+            edit(_add_node(definition, op, name))
         as_controls = {f"^{name.partition(':')[0]}": tensor for name, tensor in given.items()}
         used = {name for node in definition.node for name in node.input}
-        outside = {name: tensor for name, tensor in (given | as_controls).items() if name in used}
+        outside = {key: tensor for key, tensor in (given | as_controls).items() if key in used}
         copies = graph_internals.import_nodes(definition, outside, self._graph)
         return Copy({op: copies[op.name] for op in self.ops}, given)
 
 
 def _is_shared(op: tf.Operation) -> bool:
     makes_a_resource = not op.inputs and [each.dtype for each in op.outputs] == [tf.resource]
-    return bool(makes_a_resource or op.type in ("Placeholder", *graphs.VARIABLES))
+    may_be_fed = op.type == "PlaceholderWithDefault" and op.inputs[0].op.type == "Const"
+    return bool(makes_a_resource or may_be_fed or op.type in ("Placeholder", *graphs.VARIABLES))
 
 
-def _add_node(definition: tf.compat.v1.GraphDef, op: tf.Operation) -> tf.compat.v1.NodeDef:
+def _add_node(
+    definition: tf.compat.v1.GraphDef, op: tf.Operation, replay: str
+) -> tf.compat.v1.NodeDef:
     """The op's definition, with nothing that ties it to a device."""
     node = definition.node.add(name=op.name, op=op.type, attr=op.node_def.attr)
     node.attr.pop("_class", None)
+    if "frame_name" in node.attr:  # Each copy of a v1 loop needs a name of its own.
+        node.attr["frame_name"].s += f"/{replay}".encode()
     node.input.extend(tensor.name for tensor in op.inputs)
     node.input.extend(f"^{each.name}" for each in op.control_inputs)
     return node

@@ -1,7 +1,8 @@
 """Calls a `model_fn` once, as a TPU does, and records what one shard computes in a step."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ from estimator_heads.distribute import cross_shard
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.specs.tpu_spec import HostCall, TPUEstimatorSpec, call_on_the_host
-from estimator_heads.tpu.feeding import Batch, tensors_of, with_tensors
+from estimator_heads.tpu.feeding import Batch, with_tensors
 from estimator_heads.tpu.recording import Recording
 from estimator_heads.type_aliases import Features, Labels
 
@@ -19,12 +20,12 @@ SpecFn: TypeAlias = Callable[[Features, Labels], EstimatorSpec | TPUEstimatorSpe
 _SUMMARIES = tf.compat.v1.GraphKeys.SUMMARIES
 
 
-class Fault(ValueError):
+class ProgramError(ValueError):
     """A mistake in a program, which `check_tpu` reports as a finding of its `kind`."""
 
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(f"TPUEstimator: {message}")
-        self.kind = kind
+    def __init__(self, kind: str, problem: str, remedy: str) -> None:
+        super().__init__(f"TPUEstimator: {problem} {remedy}")
+        self.kind, self.problem, self.remedy = kind, problem, remedy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,23 +58,27 @@ class Shard:
         leaves = result.values() if isinstance(result, Mapping) else [result]
         built = graphs.ops_of([getattr(leaf, "updates", leaf) for leaf in leaves])
         if not graphs.ancestors(built).isdisjoint(graphs.ops_of(list(self.recording.inputs))):
-            raise Fault(
+            raise ProgramError(
                 "host-reads-tpu",
-                f"the function of {name} uses a tensor of the model_fn. Pass it in (fn, tensors).",
+                f"the function of {name} uses a tensor of the model_fn.",
+                "Pass it in (fn, tensors).",
             )
         return result
 
 
 def record_a_shard(spec_fn: SpecFn, mode: str, like: Batch, count: int) -> Shard:
     """Builds the model for one of `count` shards, whose batches are `like` this one."""
-    inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in tensors_of(like[:2])]
+    inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in like.model_inputs]
     batch = with_tensors(like._replace(is_real=None), inputs)
     with cross_shard.recording_a_shard(count):
         given = spec_fn(batch.features, batch.labels)
     spec, host_calls = _taken_apart(given, mode)
     spec, effects = _with_keras_writes(spec)
     sent = _outputs(spec) + tf.nest.flatten([t for _, t in host_calls.values()])
-    _keep_hooks_away(inputs)
+    inside = graphs.descendants(graphs.ops_of(inputs))
+    _drop_summaries(inside)
+    names = {op.name for op in inside}
+    tf.compat.v1.get_default_graph().is_fetchable = functools.partial(_is_fetchable, names)
     return Shard(spec, host_calls, sent, effects, Recording(inputs, [*sent, *effects]))
 
 
@@ -92,7 +97,7 @@ def _taken_apart(
     if hasattr(given, "as_estimator_spec"):
         rest = given._asdict() | {"host_call": None, "eval_metrics": None}
         given = TPUEstimatorSpec(**rest).as_estimator_spec()
-    spec = EstimatorSpec(mode, *given._replace(eval_metric_ops={})[1:])
+    spec = EstimatorSpec(**given._asdict() | {"mode": mode, "eval_metric_ops": None})
     return spec, {name: _checked(name, call) for name, call in calls.items() if call is not None}
 
 
@@ -130,18 +135,21 @@ def _outputs(spec: EstimatorSpec) -> list[tf.Tensor]:
     return list(named.values())
 
 
-def _keep_hooks_away(inputs: Sequence[tf.Tensor]) -> None:
-    """What a shard computes from its batch reaches the host only through the spec."""
-    graph, inside = (
-        tf.compat.v1.get_default_graph(),
-        graphs.descendants(graphs.ops_of(list(inputs))),
-    )
-    summaries = graph.get_collection_ref(_SUMMARIES)
+def _drop_summaries(inside: Collection[tf.Operation]) -> None:
+    summaries = tf.compat.v1.get_collection_ref(_SUMMARIES)
     if dropped := [summary.op.name for summary in summaries if summary.op in inside]:
         validation.warn(
             f"TPUEstimator: a shard writes no summaries, so {dropped!r:.200} are left out. Write "
             "them in a host_call."
         )
     summaries[:] = [summary for summary in summaries if summary.op not in inside]
-    for op in inside:
-        graph.prevent_fetching(op)
+
+
+def _is_fetchable(inside: Collection[str], fetch: tf.Operation | tf.Tensor) -> bool:
+    """Answers the question that a session asks of each fetch, given the names of a shard's ops."""
+    if getattr(fetch, "op", fetch).name in inside:
+        raise ValueError(
+            f"TPUEstimator: a hook cannot fetch {fetch.name!r}, which each shard computes for "
+            "itself. Send it to the host with the spec's host_call."
+        )
+    return bool(tf.Graph.is_fetchable(fetch.graph, fetch))

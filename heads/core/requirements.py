@@ -1,4 +1,4 @@
-"""Fails a batch whose values are wrong, and costs one that is right a single scalar.
+"""Fails a batch whose values are wrong. For a valid batch, only one scalar reaches the host.
 
 Finding the values at fault makes a GPU wait for the host, so that is left to a branch that runs
 only after a failure. The branch is a raw `If`: `tf.cond` would be traced anew for each head, and
@@ -32,8 +32,9 @@ def assertion(passed: tf.Tensor, message: str, *details: tf.Tensor | str) -> tf.
 def assert_all(passed: tf.Tensor, requirements: Sequence[Requirement]) -> list[tf.Operation]:
     """Ops that raise the first broken requirement's error, unless the scalar `passed` is true."""
     if tf.executing_eagerly():
-        for each in () if passed else requirements:
-            _quote(each.message, each.values, _faults(each.valid))
+        if not passed:
+            for each in requirements:
+                _assert_no_faults(each.message, each.values, _faults(each.valid))
         return []
     # A GPU's branch can hold no strings, so it only says where the wrong words are.
     words = [each for each in requirements if each.values.dtype == tf.string]
@@ -53,7 +54,8 @@ def assert_all(passed: tf.Tensor, requirements: Sequence[Requirement]) -> list[t
         return [result]
     with placement.on_the_host():
         return [
-            _quote(w.message, w.values, faults) for w, faults in zip(words, result, strict=True)
+            _assert_no_faults(w.message, w.values, faults)
+            for w, faults in zip(words, result, strict=True)
         ]
 
 
@@ -61,29 +63,31 @@ def _faults(valid: tf.Tensor) -> tf.Tensor:
     return tf.where(~tf.reshape(valid, [-1]))
 
 
-def _quote(message: str, values: tf.Tensor, faults: tf.Tensor) -> tf.Operation | None:
+def _assert_no_faults(message: str, values: tf.Tensor, faults: tf.Tensor) -> tf.Operation | None:
     wrong = tf.gather_nd(tf.reshape(values, [-1]), faults)
     return assertion(tf.equal(tf.size(faults), 0), message, wrong)
 
 
 @functools.lru_cache(maxsize=256)
-def _branches(numbers: tuple[tuple[str, tf.DType], ...], words: int) -> tuple[_Function, _Function]:
+def _branches(
+    numbers: tuple[tuple[str, tf.DType], ...], word_checks: int
+) -> tuple[_Function, _Function]:
     """Both take `valid` and `values` for each of the `numbers`, then `valid` for the words."""
-    dtypes = [each for _, dtype in numbers for each in (tf.bool, dtype)] + [tf.bool] * words
+    dtypes = [each for _, dtype in numbers for each in (tf.bool, dtype)] + [tf.bool] * word_checks
 
     def report_faults(*inputs: tf.Tensor) -> list[tf.Tensor]:
         remaining = iter(inputs)
         for message, _ in numbers:
             valid, values = next(remaining), next(remaining)
-            _quote(message, values, _faults(valid))
+            _assert_no_faults(message, values, _faults(valid))
         return [_faults(valid) for valid in remaining]
 
-    return _doing_nothing(tuple(dtypes), words), _traced(report_faults, dtypes)
+    return _doing_nothing(tuple(dtypes), word_checks), _traced(report_faults, dtypes)
 
 
 @functools.cache
-def _doing_nothing(dtypes: tuple[tf.DType, ...], words: int) -> _Function:
-    return _traced(lambda *_: [tf.zeros([0, 1], tf.int64) for _ in range(words)], dtypes)
+def _doing_nothing(dtypes: tuple[tf.DType, ...], word_checks: int) -> _Function:
+    return _traced(lambda *_: [tf.zeros([0, 1], tf.int64) for _ in range(word_checks)], dtypes)
 
 
 def _traced(function: Callable[..., list[tf.Tensor]], dtypes: Sequence[tf.DType]) -> _Function:

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads.tpu.graph import _control_flow_version
 from tests import gpu
 from tests.graphs import assert_close, v1
 from tests.runner.programs import Record, variables
@@ -259,6 +260,123 @@ def test_a_batch_is_split_along_its_batch_axis(tmp_path):
 
     job = estimator(model_fn, tmp_path, batch_axis=({"x": 1}, 0)).train(time_major, steps=2)
     assert_close(weights(job), descend(range(2), clip=0.5))
+    rows = job.predict(lambda params: tf.data.Dataset.from_tensors({"x": X[:5].T}))
+    assert_close([row["y"] for row in rows], X[:5] @ weights(job))
+
+
+def trained_both_ways(tmp_path, loss_and_step, hooks=(), v2=True):
+    """The variables after six steps in two shards, and after the same without shards."""
+
+    def model_fn(features, labels, mode, params):
+        sgd = v1.train.GradientDescentOptimizer(0.1)
+        optimizer = v1.tpu.CrossShardOptimizer(sgd) if params["use_tpu"] else sgd
+        loss, train_op = loss_and_step(features, labels, optimizer)
+        with tf.control_dependencies([train_op]):
+            counted = v1.train.get_global_step().assign_add(1)
+        return eh.TPUEstimatorSpec(mode, loss=loss, train_op=counted)
+
+    config = {"session_config": v1.ConfigProto(operation_timeout_in_ms=60_000)}
+    with _control_flow_version(v2):
+        jobs = [estimator(model_fn, tmp_path / str(n), n, config=config) for n in (2, None)]
+        return [variables(job.train(input_fn, hooks, steps=6)) for job in jobs]
+
+
+def squared_error(y, labels):
+    return tf.reduce_mean((y - labels) ** 2)
+
+
+def with_a_loop(features, labels, optimizer):
+    loss = squared_error(tf.map_fn(tf.tanh, programs.line(features)), labels)
+    return loss, optimizer.minimize(loss)
+
+
+def counter():
+    return v1.get_variable("count", initializer=0.0, trainable=False, use_resource=True)
+
+
+def with_a_write_in_a_branch(features, labels, optimizer):
+    count = counter()
+    scale = tf.cond(count < 4, lambda: count.assign_add(1.0) + 0, lambda: count + 0)
+    loss = squared_error(programs.line(features) / scale, labels)
+    return loss, optimizer.minimize(loss)
+
+
+def with_two_steps_in_turn(features, labels, optimizer):
+    first = optimizer.minimize(squared_error(programs.line(features), labels))
+    with tf.control_dependencies([first]):
+        y = features["x"] @ v1.trainable_variables()[0].read_value()
+    loss = squared_error(y, -labels)
+    return loss, optimizer.minimize(loss)
+
+
+def stepping_in_a_branch(features, labels, optimizer, is_due=None):
+    loss = squared_error(programs.line(features), labels)
+    pairs = optimizer.compute_gradients(loss)
+    is_due = tf.equal(counter().assign_add(1) % 2, 0) if is_due is None else is_due(loss)
+    return loss, tf.cond(is_due, lambda: optimizer.apply_gradients(pairs), tf.no_op)
+
+
+@pytest.mark.parametrize(
+    ("loss_and_step", "v2"),
+    [
+        (with_a_loop, False),
+        (with_a_loop, True),
+        (with_a_write_in_a_branch, False),
+        (with_a_write_in_a_branch, True),
+        (with_two_steps_in_turn, True),
+        (stepping_in_a_branch, False),
+    ],
+)
+def test_loops_branches_and_writes_give_what_they_do_without_shards(tmp_path, loss_and_step, v2):
+    assert_close(*trained_both_ways(tmp_path, loss_and_step, v2=v2))
+
+
+def test_a_hook_can_feed_a_default(tmp_path):
+    def scaled(features, labels, optimizer):
+        scale = v1.placeholder_with_default(0.0, [], "scale")
+        loss = scale * squared_error(programs.line(features), labels)
+        return loss, optimizer.minimize(loss)
+
+    sharded, plain = trained_both_ways(
+        tmp_path, scaled, [v1.train.FeedFnHook(lambda: {"scale:0": 1})]
+    )
+    assert_close(sharded, plain)
+    assert (plain["w"] != 1).all()
+
+
+@pytest.mark.tf_keras
+@pytest.mark.slow
+def test_a_recurrent_layer_with_dropout_trains(tmp_path):
+    def model_fn(features, labels, mode):
+        layer = tf.keras.layers.GRU(
+            1, dropout=1e-9, kernel_initializer="ones", recurrent_initializer="ones"
+        )
+        y = layer(features["x"][..., None], training=True)
+        return eh.RegressionHead().create_tpu_estimator_spec(
+            {}, mode, y, labels, tf.keras.optimizers.SGD(0.5)
+        )
+
+    jobs = [estimator(model_fn, tmp_path / str(n), n).train(input_fn, steps=4) for n in (2, None)]
+    assert_close(*({k: v for k, v in variables(job).items() if "seed" not in k} for job in jobs))
+
+
+def accumulating_its_own_gradients(features, labels, optimizer):
+    loss = squared_error(programs.line(features), labels)
+    ((gradient, w),) = optimizer.compute_gradients(loss)
+    total = v1.get_variable("total", initializer=tf.zeros([2, 1]), trainable=False)
+    return loss, optimizer.apply_gradients([(total.assign_add(gradient), w)])
+
+
+@pytest.mark.parametrize(
+    ("loss_and_step", "message"),
+    [
+        (accumulating_its_own_gradients, "'total', which would hold the first shard's rows only"),
+        (lambda *given: stepping_in_a_branch(*given, lambda loss: loss > 1), "only some of them"),
+    ],
+)
+def test_shards_that_would_part_ways_are_refused(tmp_path, loss_and_step, message):
+    with pytest.raises(ValueError, match=message):
+        trained_both_ways(tmp_path, loss_and_step, v2=False)
 
 
 def unsynced(features, labels, mode, params):
@@ -303,7 +421,7 @@ def test_hooks_and_summaries_cannot_reach_into_a_shard(tmp_path):
         return [Record(loss, [])]
 
     with (
-        pytest.raises(ValueError, match="not fetchable"),
+        pytest.raises(ValueError, match=r"a hook cannot fetch.*host_call"),
         pytest.warns(match="'inside'.*host_call"),
     ):
         estimator(hand_written(training_hooks=hooks), tmp_path).train(input_fn, steps=1)
@@ -333,3 +451,35 @@ def test_eight_gpus_each_get_a_shard_that_they_can_run(tmp_path):
     assert gpu.without_a_kernel(op for op in ops if "GPU" in op.device) == []
     writes = [op for op in ops if eh.graphs.written_handles(op)]
     assert {op.device for op in writes} == {names[0]}
+
+
+@pytest.mark.slow
+def test_a_whole_job_with_two_heads_and_a_warm_start(tmp_path):
+    head = eh.MultiHead([eh.RegressionHead(name="size"), eh.BinaryClassHead(name="sign")])
+
+    def model_fn(features, labels, mode, params):
+        y = programs.line(features)
+        labels = None if labels is None else {"size": labels, "sign": labels > 0}
+        optimizer = v1.train.AdamOptimizer(params.rate)
+        return head.create_tpu_estimator_spec({}, mode, {"size": y, "sign": y}, labels, optimizer)
+
+    def data(params):
+        return input_fn({"batch_size": params.batch_size})
+
+    start = estimator(hand_written(), tmp_path / "start").train(input_fn, steps=1).model_dir
+    options = {"params": eh.contrib.training.HParams(rate=0.1), "warm_start_from": start}
+    receive = eh.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None, 2])})
+    results = []
+    for shards in (2, None):
+        config = {"save_checkpoints_steps": 3}
+        job = estimator(model_fn, tmp_path / str(shards), shards, config=config, **options)
+        stop = eh.early_stopping.stop_if_lower_hook(
+            job, "loss", 1e9, run_every_secs=None, run_every_steps=6
+        )
+        evaluation = eh.EvalSpec(
+            data, 2, exporters=eh.BestExporter("best", receive), throttle_secs=0
+        )
+        results.append(eh.train_and_evaluate(job, eh.TrainSpec(data, 8), evaluation)[0])
+        assert list((tmp_path / str(shards)).glob("export/best/*/saved_model.pb"))
+        assert job.train(data, [stop], steps=60).get_variable_value("global_step") < 20
+    assert_close(*results)
