@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs
+from estimator_heads import compat, graphs, validation
 from estimator_heads.compat import graph_internals
 from estimator_heads.distribute import cross_shard
 from estimator_heads.replicated import devices as placement
@@ -33,6 +33,19 @@ class LocalDevices:
     devices: Sequence[str]
     jit_compile: bool = False
     host = placement.HOST
+
+    def __post_init__(self) -> None:
+        gpus = len(tf.config.get_visible_devices("GPU"))
+        specs = {name: tf.DeviceSpec.from_string(name) for name in self.devices}
+        if missing := [
+            name
+            for name, spec in specs.items()
+            if spec.device_type == "GPU" and (spec.device_index or 0) >= gpus
+        ]:
+            validation.warn(
+                f"TPUEstimator: this machine has {gpus} GPUs, so the shards for {missing} can run "
+                "only on other devices, by soft placement."
+            )
 
     @property
     def count(self) -> int:
@@ -62,10 +75,8 @@ class LocalDevices:
         following = Recording(shard.recording.inputs, [*shard.sent, *sums])
         recordings = [shard.recording] + [following] * (self.count - 1)
         handles = self._handles(shard.recording, following, batches)
-        towers, copies = (
-            Towers(_as_equal_parts(batches), self.devices[0], Reduction.SUM),
-            list[Copy](),
-        )
+        towers = Towers(_as_equal_parts(batches), self.devices[0], Reduction.SUM)
+        copies: list[Copy] = []
         with tf.compat.v1.device(towers.place):
             for index in reversed(range(self.count)):
                 with (tower := Tower(towers, index, self.devices[index])).building():

@@ -83,11 +83,8 @@ class ShardedModel(Model):
                 self.tpu_config.iterations_per_loop, self.steps, self.max_steps
             )
             # The hook with no fetches opens and flushes the summary writers of a `host_call`.
-            return self._training(shard, batches, length.times), [
-                *hooks,
-                length,
-                RunWithEachStep([]),
-            ]
+            hooks += [length, RunWithEachStep([])]
+            return self._training(shard, batches, length.times), hooks
         sent, writes = self.cores.run(shard, [batch.model_inputs for batch in batches])
         with tf.device(self.cores.host), tf.control_dependencies([writes]):
             sent = tf.nest.map_structure(tf.identity, sent)

@@ -44,7 +44,7 @@ class Checks:
     def require(
         self, valid: tf.Tensor, values: tf.Tensor, expectation: str, masked: tf.Tensor | None = None
     ) -> None:
-        """Fails the batch, quoting the `values` at fault, unless each is `valid` or `masked`.
+        """Fails the batch, quoting a value at fault, unless each is `valid` or `masked`.
 
         In a graph, this takes effect with the next `after_assertions` or `nan_if_invalid`.
         """

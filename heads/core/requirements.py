@@ -1,8 +1,8 @@
 """Fails a batch whose values are wrong. For a valid batch, only one scalar reaches the host.
 
-Finding the values at fault makes a GPU wait for the host, so that is left to a branch that runs
-only after a failure. The branch is a raw `If`: `tf.cond` would be traced anew for each head, and
-would put the whole graph on TensorFlow's slower executor.
+Finding the value at fault is left to a branch that runs only after a failure. The branch is a raw
+`If`: `tf.cond` would be traced anew for each head, and would put the whole graph on TensorFlow's
+slower executor. Its tensors have fixed shapes, so that `tf.vectorized_map` can convert it.
 """
 
 import functools
@@ -14,10 +14,11 @@ import tensorflow as tf
 from estimator_heads import placement
 
 _Function: TypeAlias = tf.types.experimental.ConcreteFunction
+_NO_FAULT = 0  # Entries are counted from 1.
 
 
 class Requirement(NamedTuple):
-    """Each of `values` must be `valid`. The `message` is followed by those that are not."""
+    """Each of `values` must be `valid`. The `message` is followed by the first that is not."""
 
     message: str
     valid: tf.Tensor
@@ -30,42 +31,40 @@ def assertion(passed: tf.Tensor, message: str, *details: tf.Tensor | str) -> tf.
 
 
 def assert_all(passed: tf.Tensor, requirements: Sequence[Requirement]) -> list[tf.Operation]:
-    """Ops that raise the first broken requirement's error, unless the scalar `passed` is true."""
+    """Ops that raise a broken requirement's error, unless the scalar `passed` is true."""
     if tf.executing_eagerly():
         if not passed:
             for each in requirements:
-                _assert_no_faults(each.message, each.values, _faults(each.valid))
+                _assert_no_fault(each.message, each.values, _first_fault(each.valid))
         return []
-    # A GPU's branch can hold no strings, so it only says where the wrong words are.
+    # A GPU's branch can hold no strings, so it only says where a wrong word is.
     words = [each for each in requirements if each.values.dtype == tf.string]
     numbers = [each for each in requirements if each.values.dtype != tf.string]
     if_passed, if_failed = _branches(
         tuple((each.message, each.values.dtype) for each in numbers), len(words)
     )
     inputs = [tensor for each in numbers for tensor in (each.valid, each.values)]
-    result = tf.raw_ops.If(
+    faults = tf.raw_ops.If(
         cond=passed,
         input=inputs + [each.valid for each in words],
-        Tout=[tf.int64] * len(words),
+        Tout=[tf.int32] * len(requirements),
         then_branch=if_passed,
         else_branch=if_failed,
     )
-    if not words:
-        return [result]
     with placement.on_the_host():
-        return [
-            _assert_no_faults(w.message, w.values, faults)
-            for w, faults in zip(words, result, strict=True)
-        ]
+        of_words = zip(words, faults[len(numbers) :], strict=True)
+        return [faults[0].op, *(_assert_no_fault(w.message, w.values, at) for w, at in of_words)]
 
 
-def _faults(valid: tf.Tensor) -> tf.Tensor:
-    return tf.where(~tf.reshape(valid, [-1]))
+def _first_fault(valid: tf.Tensor) -> tf.Tensor:
+    """The number of the first entry that is not valid, or else `_NO_FAULT`."""
+    is_wrong = tf.cast(~tf.reshape(valid, [-1]), tf.float32)
+    return tf.argmax(tf.concat([[0.5], is_wrong], 0), output_type=tf.int32)
 
 
-def _assert_no_faults(message: str, values: tf.Tensor, faults: tf.Tensor) -> tf.Operation | None:
-    wrong = tf.gather_nd(tf.reshape(values, [-1]), faults)
-    return assertion(tf.equal(tf.size(faults), 0), message, wrong)
+def _assert_no_fault(message: str, values: tf.Tensor, fault: tf.Tensor) -> tf.Operation | None:
+    counted_from_one = tf.concat([tf.zeros([1], values.dtype), tf.reshape(values, [-1])], 0)
+    return assertion(tf.equal(fault, _NO_FAULT), message, tf.gather(counted_from_one, [fault]))
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,19 +74,20 @@ def _branches(
     """Both take `valid` and `values` for each of the `numbers`, then `valid` for the words."""
     dtypes = [each for _, dtype in numbers for each in (tf.bool, dtype)] + [tf.bool] * word_checks
 
-    def report_faults(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        remaining = iter(inputs)
+    def find_faults(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        remaining, faults = iter(inputs), []
         for message, _ in numbers:
             valid, values = next(remaining), next(remaining)
-            _assert_no_faults(message, values, _faults(valid))
-        return [_faults(valid) for valid in remaining]
+            faults.append(_first_fault(valid))
+            _assert_no_fault(message, values, faults[-1])
+        return [*faults, *map(_first_fault, remaining)]
 
-    return _doing_nothing(tuple(dtypes), word_checks), _traced(report_faults, dtypes)
+    return _finding_none(tuple(dtypes), len(numbers) + word_checks), _traced(find_faults, dtypes)
 
 
 @functools.cache
-def _doing_nothing(dtypes: tuple[tf.DType, ...], word_checks: int) -> _Function:
-    return _traced(lambda *_: [tf.zeros([0, 1], tf.int64) for _ in range(word_checks)], dtypes)
+def _finding_none(dtypes: tuple[tf.DType, ...], checks: int) -> _Function:
+    return _traced(lambda *_: [tf.constant(_NO_FAULT) for _ in range(checks)], dtypes)
 
 
 def _traced(function: Callable[..., list[tf.Tensor]], dtypes: Sequence[tf.DType]) -> _Function:

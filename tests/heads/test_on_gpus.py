@@ -71,7 +71,7 @@ def test_the_host_gets_one_scalar_from_each_output(case, run, rows, copies):
 
 
 @pytest.mark.parametrize("case", WITH_WORDS, ids=lambda case: case.id)
-def test_words_add_only_the_list_of_those_that_are_unknown(case):
+def test_words_add_only_the_place_of_one_that_is_unknown(case):
     sample = case.sample(4)
     sent = transfers(
         on_one_gpu, case.make(words=True), sample._replace(labels=case.as_words(sample.labels))
