@@ -1,6 +1,6 @@
 """Estimator heads and multi-tower replication for TensorFlow 2.15 and later."""
 
-from estimator_heads import export, metrics, tpu, training
+from estimator_heads import export, metrics, plots, tpu, training
 from estimator_heads.distribute.whole_batch import whole_batch
 from estimator_heads.heads import (
     BinaryClassHead,
@@ -13,7 +13,10 @@ from estimator_heads.heads import (
     OrdinalHead,
     PoissonRegressionHead,
     QuantileRegressionHead,
+    RankingHead,
     RegressionHead,
+    RetrievalHead,
+    SampledSoftmaxHead,
     SequentialHeadWrapper,
     SingleHead,
     TweedieRegressionHead,
@@ -88,9 +91,12 @@ __all__ = [
     "OrdinalHead",
     "PoissonRegressionHead",
     "QuantileRegressionHead",
+    "RankingHead",
     "Reduction",
     "RegressionHead",
+    "RetrievalHead",
     "RunConfig",
+    "SampledSoftmaxHead",
     "SequentialHeadWrapper",
     "SingleHead",
     "TPUEstimator",
@@ -112,6 +118,7 @@ __all__ = [
     "model_to_estimator",
     "numpy_input_fn",
     "pandas_input_fn",
+    "plots",
     "regressor_parse_example_spec",
     "replicate_model_fn",
     "tpu",

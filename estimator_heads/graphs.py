@@ -93,10 +93,14 @@ def ops_of(structure: object) -> list[tf.Operation]:
 @contextlib.contextmanager
 def new_ops() -> Iterator[list[tf.Operation]]:
     """A list that, after the block, holds the ops that the block built."""
-    graph = tf.compat.v1.get_default_graph()
-    start, built = graph.version, list[tf.Operation]()
+    start, built = tf.compat.v1.get_default_graph().version, list[tf.Operation]()
     yield built
-    built += graph.get_operations()[start:]
+    built += ops_since(start)
+
+
+def ops_since(version: int) -> list[tf.Operation]:
+    """The ops that the current graph has gained since it had this `version`."""
+    return list(tf.compat.v1.get_default_graph().get_operations()[version:])
 
 
 def after(result: Fetch, others: Iterable[Fetch]) -> Fetch:

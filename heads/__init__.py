@@ -11,7 +11,10 @@ from estimator_heads.heads.multi_task_binary import MultiTaskBinaryHead
 from estimator_heads.heads.ordinal import OrdinalHead
 from estimator_heads.heads.poisson import PoissonRegressionHead
 from estimator_heads.heads.quantile import QuantileRegressionHead
+from estimator_heads.heads.ranking import RankingHead
 from estimator_heads.heads.regression import RegressionHead
+from estimator_heads.heads.retrieval import RetrievalHead
+from estimator_heads.heads.sampled_softmax import SampledSoftmaxHead
 from estimator_heads.heads.sequential import SequentialHeadWrapper
 from estimator_heads.heads.tweedie import TweedieRegressionHead
 
@@ -26,7 +29,10 @@ __all__ = [
     "OrdinalHead",
     "PoissonRegressionHead",
     "QuantileRegressionHead",
+    "RankingHead",
     "RegressionHead",
+    "RetrievalHead",
+    "SampledSoftmaxHead",
     "SequentialHeadWrapper",
     "SingleHead",
     "TweedieRegressionHead",

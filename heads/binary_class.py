@@ -18,6 +18,7 @@ from estimator_heads.metrics import means
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.ranking import auc_metrics
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.metrics.thresholds import Decisions
 from estimator_heads.specs.modes import Reduction
 
@@ -41,6 +42,7 @@ class BinaryClassHead(Classifier):
         class_weights: Factors of the loss for the negative and the positive class.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `BinaryClassHead(weight_column="weight", label_vocabulary=["ham", "spam"])`
@@ -60,6 +62,7 @@ class BinaryClassHead(Classifier):
         class_weights: Sequence[float] | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             Kind.BINARY,
@@ -73,6 +76,7 @@ class BinaryClassHead(Classifier):
             class_weights=class_weights,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._thresholds = validation.probabilities(self._owner, "thresholds", thresholds)
         self._binning = arguments.binning(self._owner, auc_thresholds)

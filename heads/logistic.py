@@ -14,6 +14,7 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -34,6 +35,7 @@ class LogisticRegressionHead(RegressionHead):
             loss NaN.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `LogisticRegressionHead(weight_column="impressions")`
@@ -49,6 +51,7 @@ class LogisticRegressionHead(RegressionHead):
         inverse_link_fn: InverseLink | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         link = tf.sigmoid if inverse_link_fn is None else inverse_link_fn
         has_own_loss = loss_fn is not None or self.unreduced_loss is not sigmoid.cross_entropy
@@ -62,6 +65,7 @@ class LogisticRegressionHead(RegressionHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
 
     valid_labels = staticmethod(sigmoid.valid_labels)

@@ -12,6 +12,7 @@ from estimator_heads.heads.core.top_k import top_k
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.classes import Accuracy
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -35,6 +36,7 @@ class MultiClassHead(Classifier):
         class_weights: A factor of the loss for each class.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `MultiClassHead(3, label_vocabulary=["cat", "dog", "fox"], label_smoothing=0.1)`
@@ -54,6 +56,7 @@ class MultiClassHead(Classifier):
         class_weights: Sequence[float] | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             Kind.MULTI_CLASS,
@@ -67,6 +70,7 @@ class MultiClassHead(Classifier):
             class_weights=class_weights,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._top_k = arguments.top_k(self._owner, top_k, n_classes)
 
@@ -129,12 +133,6 @@ class MultiClassHead(Classifier):
             "top_k_class_ids": ids,
             "top_k_probabilities": tf.exp(best - highest) / total,
         }
-
-    def string_predictions(self, numeric: Predictions) -> Predictions:
-        if self._top_k is None:
-            return super().string_predictions(numeric)
-        names = self.vocabulary.names(numeric["top_k_class_ids"])
-        return {"classes": names[..., :1], "top_k_classes": names}
 
     def own_metrics(self) -> list[Metric]:
         return [Accuracy()]

@@ -21,6 +21,7 @@ from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.histogram import MOST_COLUMNS
 from estimator_heads.metrics.means import ProbabilityMeans
 from estimator_heads.metrics.ranking import auc_metrics
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.metrics.thresholds import Decisions
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Labels
@@ -52,6 +53,7 @@ class MultiLabelHead(Classifier):
         class_weights: A factor of the loss for each class.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `MultiLabelHead(3, label_vocabulary=["news", "sport", "tech"], prediction_threshold=0.5)`
@@ -77,6 +79,7 @@ class MultiLabelHead(Classifier):
         class_weights: Sequence[float] | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             Kind.MULTI_LABEL,
@@ -90,6 +93,7 @@ class MultiLabelHead(Classifier):
             class_weights=class_weights,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         owner, argument = self._owner, "classes_for_class_based_metrics"
         if loss_fn is not None and self._class_weights:

@@ -16,6 +16,7 @@ from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.histogram import MOST_COLUMNS
 from estimator_heads.metrics.ranking import auc_metrics
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.metrics.tasks import TaskMeans
 from estimator_heads.specs.modes import Reduction
 
@@ -38,6 +39,7 @@ class MultiTaskBinaryHead(SingleHead):
         auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `MultiTaskBinaryHead(["toxic", "soluble"], weight_column="measured")`
@@ -55,6 +57,7 @@ class MultiTaskBinaryHead(SingleHead):
         auc_thresholds: int | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         names = validation.words(owner, "task_names", task_names)
@@ -67,6 +70,7 @@ class MultiTaskBinaryHead(SingleHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._binning = arguments.binning(owner, auc_thresholds, range(len(names)))

@@ -8,6 +8,7 @@ from estimator_heads.heads.core.aliases import LossFunction, Predictions, Weight
 from estimator_heads.heads.multi_class import MultiClassHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.classes import RankError
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.picking import beside_each_column
 from estimator_heads.specs.modes import Reduction
 
@@ -34,6 +35,7 @@ class OrdinalHead(MultiClassHead):
         class_weights: A factor of the loss for each class.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `OrdinalHead(3, label_vocabulary=["poor", "fair", "good"])`
@@ -53,6 +55,7 @@ class OrdinalHead(MultiClassHead):
         class_weights: Sequence[float] | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             n_classes,
@@ -66,6 +69,7 @@ class OrdinalHead(MultiClassHead):
             class_weights=class_weights,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
 
     @property

@@ -12,6 +12,7 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -33,6 +34,7 @@ class PoissonRegressionHead(RegressionHead):
             `tf.math.softplus` might. A negative rate makes the loss NaN.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `PoissonRegressionHead(weight_column="exposure")`
@@ -50,6 +52,7 @@ class PoissonRegressionHead(RegressionHead):
         inverse_link_fn: InverseLink | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             label_dimension,
@@ -60,6 +63,7 @@ class PoissonRegressionHead(RegressionHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._full = compute_full_loss
 

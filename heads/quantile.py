@@ -17,6 +17,7 @@ from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.means import LabelMean
 from estimator_heads.metrics.regression import Coverage
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -36,6 +37,7 @@ class QuantileRegressionHead(SingleHead):
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `QuantileRegressionHead([0.1, 0.5, 0.9])`
@@ -51,6 +53,7 @@ class QuantileRegressionHead(SingleHead):
         name: str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         self.quantiles = validation.probabilities(owner, "quantiles", quantiles)
@@ -64,6 +67,7 @@ class QuantileRegressionHead(SingleHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

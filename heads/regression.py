@@ -12,6 +12,7 @@ from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.means import LabelMean, PredictionMean
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -32,6 +33,7 @@ class RegressionHead(SingleHead):
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `RegressionHead(loss_fn=tf.keras.losses.Huber(), extra_metrics=[eh.metrics.R2()])`
@@ -48,6 +50,7 @@ class RegressionHead(SingleHead):
         *,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         task = Task(Kind.REGRESSION, validation.count(owner, "label_dimension", label_dimension, 1))
@@ -68,6 +71,7 @@ class RegressionHead(SingleHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._inverse_link = inverse_link_fn
 
@@ -88,5 +92,5 @@ class RegressionHead(SingleHead):
         return [PredictionMean(), LabelMean()]
 
     @property
-    def _runs_user_code(self) -> bool:
-        return super()._runs_user_code or self._inverse_link not in (None, tf.exp, tf.sigmoid)
+    def _cannot_be_traced(self) -> bool:
+        return super()._cannot_be_traced or self._inverse_link not in (None, tf.exp, tf.sigmoid)

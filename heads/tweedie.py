@@ -12,6 +12,7 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.regression import RegressionHead
 from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 
 
@@ -31,6 +32,7 @@ class TweedieRegressionHead(RegressionHead):
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
 
     Example:
         `TweedieRegressionHead(1.5, weight_column="exposure")`
@@ -47,6 +49,7 @@ class TweedieRegressionHead(RegressionHead):
         name: str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         super().__init__(
             label_dimension,
@@ -57,6 +60,7 @@ class TweedieRegressionHead(RegressionHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
         self._power = validation.number(
             self._owner, "power", power, "at least 1", lambda p: 1 <= p < math.inf

@@ -69,6 +69,11 @@ def slots(optimizer: Optimizer) -> Iterator[tuple[Variable, Variable, str]]:
         yield from ((slot, weight, role) for slot, weight in pairs if hasattr(slot, "path"))
 
 
+def adagrad_accumulator(optimizer: Optimizer, variable: Variable) -> tf.Variable:
+    """Where Keras 3's Adagrad adds up the squares of a variable's gradients."""
+    return tf_variable(optimizer._accumulators[optimizer._get_variable_index(variable)])
+
+
 def scalar_state(optimizer: Optimizer) -> Iterator[tuple[Variable, str]]:
     """Each other variable of a Keras 3 optimizer that Keras 2 had, and a pattern for its name."""
     for attribute, role in _SCALARS.items():

@@ -1,6 +1,7 @@
 """Joins the rows of copies that can only add tensors up, as replicas and TPU shards can."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -17,15 +18,15 @@ def join_by_adding(
     """Each copy puts its rows in its own slot of a stack of zeros, and the stacks are added."""
     if tensor.dtype == tf.string:
         raise ValueError("whole_batch: replicas and TPU shards cannot exchange strings. Pass ids.")
+    if tensor.dtype in (tf.int64, tf.uint64) and compat.in_xla():
+        return _joined_by_halves(tensor, index, count, total)
     narrow = tensor.dtype.is_bool or (tensor.dtype.is_integer and compat.in_xla())
     own, is_own = tf.cast(tensor, tf.int32) if narrow else tensor, tf.equal(tf.range(count), index)
     sizes = None  # Under XLA all copies have one size.
     if not compat.in_xla():
         sizes = total(tf.where(is_own, tf.shape(own)[0], 0))
-        padding = tf.scatter_nd(
-            [[0, 1]], [tf.reduce_max(sizes) - tf.shape(own)[0]], [tf.rank(own), 2]
-        )
-        own = tf.pad(own, padding)
+        missing = tf.concat([[tf.reduce_max(sizes) - tf.shape(own)[0]], tf.shape(own)[1:]], 0)
+        own = tf.concat([own, tf.zeros(missing, own.dtype)], 0)  # A GPU cannot `pad` int64.
     is_own = tf.reshape(is_own, tf.concat([[count], tf.ones_like(tf.shape(own))], 0))
     stack = total(tf.where(is_own, own[None], tf.zeros([], own.dtype)))
     if sizes is None:
@@ -35,6 +36,26 @@ def join_by_adding(
     rows = tensor.shape[0] and tensor.shape[0] * count if sizes is None else None
     shape = tf.TensorShape([rows]).concatenate(tensor.shape[1:])
     return mark_as_joined(tf.ensure_shape(tf.cast(joined, tensor.dtype), shape))
+
+
+def _joined_by_halves(
+    tensor: tf.Tensor, index: int | tf.Tensor, count: int, total: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """TPU shards can add no integer wider than 32 bits."""
+    whole = tf.cast(tensor, tf.int64)
+    halves = tf.cast(tf.stack([tf.bitwise.right_shift(whole, 32), whole], -1), tf.int32)
+    high, low = tf.unstack(tf.cast(join_by_adding(halves, index, count, total), tf.int64), axis=-1)
+    joined = tf.bitwise.left_shift(high, 32) + tf.bitwise.bitwise_and(low, 2**32 - 1)
+    return mark_as_joined(tf.cast(joined, tensor.dtype))
+
+
+@contextlib.contextmanager
+def unmarked() -> Iterator[None]:
+    """Forgets the block's joins. They are for a head, whose results still cover its own rows."""
+    marks = [] if tf.executing_eagerly() else tf.compat.v1.get_collection_ref(_JOINS)
+    before = len(marks)
+    yield
+    del marks[before:]
 
 
 def mark_as_joined(tensor: tf.Tensor) -> tf.Tensor:

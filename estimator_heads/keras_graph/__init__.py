@@ -18,6 +18,7 @@ The wrappers keep no state but the record, and do nothing in eager mode.
 
 from estimator_heads.keras_graph import patches
 from estimator_heads.keras_graph.completion import building_a_model, completed, with_updates
+from estimator_heads.keras_graph.embeddings import reading_only_rows
 from estimator_heads.keras_graph.former_names import in_checkpoint
 from estimator_heads.keras_graph.layers import (
     batch_norm_ops,
@@ -48,6 +49,7 @@ __all__ = [
     "layer_state",
     "layer_weights",
     "optimizer_step",
+    "reading_only_rows",
     "record_loss",
     "shared_adapter",
     "taking_a_step",

@@ -11,6 +11,7 @@ from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.patching import patch, set_for_good
 from estimator_heads.keras_graph import (
     comparisons,
+    embeddings,
     keras_2,
     keras_3,
     layers,
@@ -51,6 +52,7 @@ def _patch_keras_3(keras: types.ModuleType) -> None:
     patch(source("backend").Variable, "assign", keras_3.assign)
     patch(source("backend").Variable, "numpy", keras_3.read_start_value)
     patch(source("backend").name_scope, "__enter__", keras_3.enter_name_scope)
+    patch(keras.layers.Embedding, "call", embeddings.look_up)
     patch(keras.random.SeedGenerator, "__init__", seeds.note_new_generator)
     patch(keras.random.SeedGenerator, "next", seeds.draw)
     set_for_good(source("random.seed_generator"), "python_random", seeds.PythonRandom())

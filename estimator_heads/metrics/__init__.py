@@ -20,6 +20,8 @@ from estimator_heads.metrics.classes import (
     PerClassRecall,
     TopKAccuracy,
 )
+from estimator_heads.metrics.curves import Curves
+from estimator_heads.metrics.grouped_auc import GroupedAUC
 from estimator_heads.metrics.ranking import AveragePrecision, MacroAUC
 from estimator_heads.metrics.regression import MAE, R2, RMSE
 
@@ -34,6 +36,8 @@ __all__ = [
     "CalibrationRatio",
     "ConfusionMatrix",
     "Counts",
+    "Curves",
+    "GroupedAUC",
     "Kind",
     "MacroAUC",
     "Metric",

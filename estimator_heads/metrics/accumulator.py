@@ -1,6 +1,6 @@
 """The only state that metrics have: one vector of running totals."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,9 @@ class Accumulator:
             no float64. Defaults to true under a `TPUStrategy`.
     """
 
+    keeps_rows = False
+    """Whether reading the results takes longer the more batches were added."""
+
     def __init__(self, layout: Layout, compensated: bool | None = None) -> None:
         if compensated is None:
             compensated = "TPUStrategy" in type(tf.distribute.get_strategy()).__name__
@@ -32,7 +35,7 @@ class Accumulator:
         )
         with tf.init_scope():
             self.variable = tf.compat.v1.Variable(
-                lambda: tf.zeros(shape, dtype),
+                lambda: self._start_over(shape, dtype),
                 trainable=False,
                 collections=[_GraphKeys.LOCAL_VARIABLES, _GraphKeys.METRIC_VARIABLES],
                 name="metric_sums",
@@ -41,6 +44,10 @@ class Accumulator:
                 aggregation=tf.VariableAggregation.SUM,
             )
             self._changes = _counter() if tf.executing_eagerly() else None
+
+    def _start_over(self, shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+        """What the variable holds at first, and after a reset."""
+        return tf.zeros(shape, dtype)
 
     def add(self, sums: Packed | None) -> None:
         """Adds one batch, or nothing. In a v1 graph the op that does so joins `updates`."""
@@ -129,7 +136,7 @@ class Accumulator:
     def reset(self) -> Any:
         if self._changes is not None:
             self._changes.assign_add(1, read_value=False)
-        return self.variable.assign(tf.zeros(self.variable.shape, self.variable.dtype))
+        return self.variable.assign(self._start_over(self.variable.shape, self.variable.dtype))
 
     def fingerprint(self) -> tuple[int, bytes]:
         """An eager value that changes whenever the totals do, and is far cheaper to read."""

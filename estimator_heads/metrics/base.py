@@ -85,6 +85,15 @@ class Metric(abc.ABC):
     higher_is_better: bool | None = None
 
     @property
+    def sums_row_by_row(self) -> bool:
+        """Whether one pass over a batch can serve all its slices. Otherwise each takes a pass.
+
+        Set this if `sums` returns only what `batch.total`, `batch.sum` and `batch.weight` give,
+        unchanged, and `Counts` of `[rows, width]` cells.
+        """
+        return type(self).sums.__module__.startswith("estimator_heads.")
+
+    @property
     @abc.abstractmethod
     def name(self) -> str:
         """The key of the result."""

@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     MULTI_TASK = "multi-task"
     REGRESSION = "regression"
     QUANTILE = "quantile"
+    RANKING = "ranking"
+    RETRIEVAL = "retrieval"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,12 @@ class Task:
     @property
     def label_width(self) -> int:
         """How many labels each row has."""
-        return 1 if self.kind in (Kind.MULTI_CLASS, Kind.QUANTILE) else self.columns
+        return 1 if self.has_ids or self.kind is Kind.QUANTILE else self.columns
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether a label names one class or candidate."""
+        return self.kind in (Kind.MULTI_CLASS, Kind.RETRIEVAL)
 
     @property
     def loss_width(self) -> int:
@@ -63,6 +70,9 @@ class Task:
 class Batch:
     """Rows of finite float32 numbers. A row of weight 0 holds zeros.
 
+    For a ranking head a row is a list. Labels and logits are then `[rows, list]`, and an item that
+    is padding has the label -1. For a retrieval head the logits are embeddings.
+
     Attributes:
         task: What the head predicts.
         labels: `[rows, task.label_width]`. Multi-class labels are int64 ids `[rows, 1]` or
@@ -74,6 +84,9 @@ class Batch:
         activation: Turns logits into `predictions`.
         features: The metrics' `required_features` by name, each `[rows, 1]`. Floats are float32
             and integers int64; booleans and strings are as they came.
+        item_weights: Of a ranking head, `[rows, list]`. They are 0 at padding.
+        rivals: Of a retrieval head, `[rows, 2]`: how many wrong answers score above the right
+            one, and how many tie with it.
     """
 
     task: Task
@@ -84,6 +97,8 @@ class Batch:
     loss_weights: tf.Tensor
     activation: Callable[[tf.Tensor], tf.Tensor]
     features: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict, kw_only=True)
+    item_weights: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
+    rivals: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -94,19 +109,19 @@ class Batch:
     @functools.cached_property
     def weight(self) -> tf.Tensor:
         """The sum of `weights`."""
-        return tf.reduce_sum(self.weights)
+        return self.sum(self.weights)
 
     @functools.cached_property
     def loss(self) -> tf.Tensor:
         """The sum of `weighted_losses`."""
-        return tf.reduce_sum(self.weighted_losses)
+        return self.sum(self.weighted_losses)
 
     @functools.cached_property
     def loss_weight(self) -> tf.Tensor:
         """The sum of `loss_weights`."""
         same = self.loss_weights is self.weights
         # The layout tells sums apart by identity, and must find the same ones in every batch.
-        return tf.identity(self.weight) if same else tf.reduce_sum(self.loss_weights)
+        return tf.identity(self.weight) if same else self.sum(self.loss_weights)
 
     def total(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
         """Sums values, each times the weight of its row.
@@ -118,7 +133,11 @@ class Batch:
         Returns:
             A float32 scalar, or `[width]` with `axis=0`.
         """
-        return tf.reduce_sum(self.weights * tf.cast(values, tf.float32), axis)
+        return self.sum(self.weights * tf.cast(values, tf.float32), axis)
+
+    def sum(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+        """`total`, for float32 values that are weighted already."""
+        return tf.reduce_sum(values, axis)
 
     def shared(self, compute: Callable[..., _T], *arguments: Hashable) -> _T:
         """Lets metrics share a computation, and the storage of any sums that it returns.

@@ -3,11 +3,12 @@
 import dataclasses
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads import placement
 from estimator_heads.metrics.base import Counts, Sums
-from estimator_heads.metrics.batch import Batch
+from estimator_heads.metrics.batch import Batch, Task
 
 # A logit's bin adds two scales of its magnitude. The even one separates logits that crowd around
 # a base rate. The logarithmic one separates those that are all tiny, or all huge.
@@ -32,6 +33,10 @@ class Binning:
 
     columns: tuple[int, ...] | None = None
     thresholds: int | None = None
+
+
+def every_column(task: Task) -> Binning:
+    return Binning(tuple(range(task.columns)))
 
 
 def histogram(batch: Batch, binning: Binning) -> Sums:
@@ -66,6 +71,18 @@ def _logit_bins(logits: tf.Tensor, histograms: int) -> tuple[tf.Tensor, int]:
     middle = _BINS_PER_SIGN // merged
     cells = tf.cast(middle + tf.sign(logits) * (even + logarithmic), dtype)
     return _clipped(cells, 2 * middle), 2 * middle
+
+
+def logit_edges(bins: int) -> npt.NDArray[np.float64]:
+    """The `bins + 1` logits between which `_logit_bins` counts, in rising order."""
+    # The bin is a linear function of the magnitude between these knots.
+    octaves = np.arange(_OCTAVES + 2)
+    at_octaves = (2.0**octaves - 1) * float(_SMALLEST)
+    knots = np.sort([*at_octaves, _EVEN_LIMIT])
+    logarithmic = np.interp(knots, at_octaves, octaves * _BINS_PER_OCTAVE)
+    even = np.minimum(knots, _EVEN_LIMIT) * _EVEN_BINS_PER_UNIT
+    positions = np.linspace(-_BINS_PER_SIGN, _BINS_PER_SIGN, bins + 1)
+    return np.asarray(np.sign(positions) * np.interp(np.abs(positions), even + logarithmic, knots))
 
 
 def probability_bins(probabilities: tf.Tensor, bins: int) -> tf.Tensor:

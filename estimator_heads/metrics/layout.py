@@ -25,6 +25,22 @@ from estimator_heads.metrics.batch import Batch, Kind, Task
 _FEATURE_DTYPES = (tf.float32, tf.int64, tf.string, tf.bool)
 
 
+class KeptRows(NamedTuple):
+    """What a metric that cannot be summed needs of each row.
+
+    Attributes:
+        groups: Strings or int64, `[rows]`.
+        logits: `[rows, columns]`, as are `labels` and `weights`.
+        segments: `[rows]` for each feature that the head is sliced by.
+    """
+
+    groups: tf.Tensor
+    logits: tf.Tensor
+    labels: tf.Tensor
+    weights: tf.Tensor
+    segments: tuple[tf.Tensor, ...]
+
+
 class Packed(NamedTuple):
     """The float32 sums of one or more batches. Concatenating the fields of two adds them.
 
@@ -32,16 +48,19 @@ class Packed(NamedTuple):
         cells: The integer positions of sparse sums, `[entries]`, or `None` if there are none.
         values: What to add at each of those.
         dense: `[batches, n]`, to add to the first `n` totals.
+        kept: The rows for each metric that keeps them.
     """
 
     cells: tf.Tensor | None
     values: tf.Tensor | None
     dense: tf.Tensor | None = None
+    kept: tuple[KeptRows, ...] = ()
 
     def with_each_sum(self, change: Callable[[tf.Tensor], tf.Tensor]) -> "Packed":
-        """Applies a function to `values` and to `dense`."""
-        sums = [None if part is None else change(part) for part in (self.values, self.dense)]
-        return Packed(self.cells, *sums)
+        """Applies a function to `values`, to `dense` and to the weights of the kept rows."""
+        values, dense = (None if x is None else change(x) for x in (self.values, self.dense))
+        kept = tuple(rows._replace(weights=change(rows.weights)) for rows in self.kept)
+        return Packed(self.cells, values, dense, kept)
 
 
 class Layout(Protocol):
@@ -56,6 +75,12 @@ class Layout(Protocol):
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]: ...
 
     def is_higher_better(self, key: str) -> bool | None: ...
+
+
+class HeadLayout(Layout, Protocol):
+    """A layout whose sums come from a head's batches."""
+
+    def pack(self, batch: Batch) -> Packed: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,21 +107,30 @@ class StepMean:
 
 
 class MetricLayout:
-    """The layout of a head's metrics. Sums that several of them return are stored once."""
+    """The layout of a head's metrics. Sums that several of them return are stored once.
+
+    Attributes:
+        sizes: How many numbers each distinct sum, or slot, has.
+        starts: Where in the vector each slot begins.
+        dense_size: How many numbers come before the first `Counts`.
+        scalar_keys: Those of the `keys` whose results are scalars.
+    """
 
     def __init__(self, task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> None:
-        self._task, self._metrics = task, metrics
+        self._task, self.metrics = task, metrics
         self._metric_by_key: dict[str, Metric] = {}
         with tf.Graph().as_default():
             batch = _placeholder_batch(task, logits_dimension)
             named = [_trial_sums(metric, batch) for metric in metrics]
             self._slots, sums = _distinct_sums(batch, named)
             self._shapes = [self._fixed_shape(value) for value in sums]
-            self._sizes = [math.prod(shape) for shape in self._shapes]
-            self._starts = [0, *itertools.accumulate(self._sizes)]
-            self.size = self._starts[-1]
-            self._dense_size = self._starts[sum(not isinstance(each, Counts) for each in sums)]
-            self.keys = list(self.results(tf.compat.v1.placeholder(tf.float64, [self.size])))
+            self.sizes = [math.prod(shape) for shape in self._shapes]
+            self.starts = [0, *itertools.accumulate(self.sizes)]
+            self.size = self.starts[-1]
+            self.dense_size = self.starts[sum(not isinstance(each, Counts) for each in sums)]
+            results = self.results(tf.compat.v1.placeholder(tf.float64, [self.size]))
+        self.keys = list(results)
+        self.scalar_keys = [key for key, value in results.items() if value.shape.rank == 0]
 
     def __eq__(self, other: object) -> bool:
         """Equal heads may feed each other's metrics."""
@@ -105,30 +139,37 @@ class MetricLayout:
             and (other.keys, other._shapes) == (self.keys, self._shapes)
         )
 
-    def pack(self, batch: Batch) -> Packed:
-        """The batch's sums. Its loss comes first, so that a NaN there can reach every result."""
+    def sums(self, batch: Batch, metrics: Sequence[Metric]) -> dict[int, tf.Tensor | Counts]:
+        """The sums of some of the metrics by slot, in order.
+
+        The batch's loss comes first, so that a NaN there can reach every result.
+        """
         sums = {0: batch.loss}
-        for metric, slots in zip(self._metrics, self._slots, strict=True):
-            own = metric.sums(batch)
-            sums |= {slot: own[key] for key, slot in slots.items()}
+        for metric, slots in zip(self.metrics, self._slots, strict=True):
+            if any(metric is wanted for wanted in metrics):
+                own = metric.sums(batch)
+                sums |= {slot: own[key] for key, slot in slots.items()}
+        return dict(sorted(sums.items()))
+
+    def pack(self, batch: Batch) -> Packed:
         scalars, arrays, counts = [], [], []
-        for slot, value in sorted(sums.items()):
+        for slot, value in self.sums(batch, self.metrics).items():
             if isinstance(value, Counts):
-                cells = _flat(value.cells, placement.index_dtype(batch.loss)) + self._starts[slot]
-                counts.append(Packed(cells, _flat(value.weights, tf.float32)))
+                cells = flat(value.cells, placement.index_dtype(batch.loss)) + self.starts[slot]
+                counts.append(Packed(cells, flat(value.weights, tf.float32)))
             elif self._shapes[slot]:
-                arrays.append(_flat(value, tf.float32))
+                arrays.append(flat(value, tf.float32))
             else:
                 scalars.append(tf.cast(value, tf.float32))
-        dense = tf.reshape(_joined([tf.stack(scalars), *arrays]), [1, self._dense_size])
+        dense = tf.reshape(_joined([tf.stack(scalars), *arrays]), [1, self.dense_size])
         return concatenate([Packed(None, None, dense), *counts])
 
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
-        parts = tf.split(state, self._sizes)
+        parts = tf.split(state, self.sizes)
         totals = [tf.reshape(part, shape) for part, shape in zip(parts, self._shapes, strict=True)]
         nan_or_zero = tf.where(tf.math.is_nan(totals[0]), math.nan, 0.0)
         results: dict[str, tf.Tensor] = {}
-        for metric, slots in zip(self._metrics, self._slots, strict=True):
+        for metric, slots in zip(self.metrics, self._slots, strict=True):
             result = metric.result(Totals(self._task, {k: totals[i] for k, i in slots.items()}))
             named = result if isinstance(result, Mapping) else {metric.name: result}
             if repeated := named.keys() & results:
@@ -166,8 +207,9 @@ def layout_of(task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> M
 
 def concatenate(parts: Sequence[Packed]) -> Packed:
     """The sum of several packs."""
-    fields = zip(*parts, strict=True)
-    return Packed(*(_joined([part for part in field if part is not None]) for field in fields))
+    *sums, kept = zip(*parts, strict=True)
+    cells, values, dense = (_joined([part for part in field if part is not None]) for field in sums)
+    return Packed(cells, values, dense, tf.nest.map_structure(lambda *rows: _joined(rows), *kept))
 
 
 def _joined(parts: Sequence[tf.Tensor]) -> tf.Tensor | None:
@@ -214,7 +256,7 @@ def _trial_sums(metric: Metric, batch: Batch) -> Sums:
     raise errors[0]
 
 
-def _flat(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def flat(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(values if values.shape.rank == 1 else tf.reshape(values, [-1]), dtype)
 
 
@@ -231,15 +273,20 @@ def _as_float32_plus(results: dict[str, tf.Tensor], addend: tf.Tensor) -> dict[s
 
 
 def _placeholder_batch(task: Task, logits_dimension: int) -> Batch:
-    def rows(width: int, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    def rows(width: int | None, dtype: tf.DType = tf.float32) -> tf.Tensor:
         return tf.compat.v1.placeholder(dtype, [None, width])
 
+    are_lists = task.kind is Kind.RANKING
     return Batch(
         task,
-        labels=rows(task.label_width, tf.int64 if task.kind is Kind.MULTI_CLASS else tf.float32),
-        logits=rows(logits_dimension),
+        labels=rows(
+            None if are_lists else task.label_width, tf.int64 if task.has_ids else tf.float32
+        ),
+        logits=rows(None if are_lists else logits_dimension),
         weights=rows(task.loss_width),
         weighted_losses=rows(task.loss_width),
         loss_weights=rows(task.loss_width),
-        activation=lambda _: rows(task.columns),
+        activation=lambda _: rows(None if are_lists else task.columns),
+        item_weights=rows(None) if are_lists else None,
+        rivals=rows(2) if task.kind is Kind.RETRIEVAL else None,
     )

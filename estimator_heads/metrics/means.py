@@ -15,6 +15,20 @@ class WeightedMean(Metric):
         return ratio(sums["total"], sums["weight"])
 
 
+class RowCount(Metric):
+    """How many rows have a weight above 0."""
+
+    name = "rows"
+
+    def sums(self, batch: Batch) -> Sums:
+        weights = batch.weights
+        heaviest = weights if weights.shape[1] == 1 else tf.reduce_max(weights, 1, keepdims=True)
+        return {"rows": batch.sum(tf.sign(heaviest))}
+
+    def result(self, sums: Totals) -> Result:
+        return sums["rows"]
+
+
 class AverageLoss(WeightedMean):
     """The weighted mean of the unreduced loss, without regularization."""
 

@@ -9,7 +9,7 @@ from estimator_heads import validation
 from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.histogram import MOST_COLUMNS, Binning, histogram
+from estimator_heads.metrics.histogram import MOST_COLUMNS, Binning, every_column, histogram
 
 # An area function takes the weights of the negatives and of the positives, `[histograms, bins]`.
 # It returns `[histograms]`, with NaN where the area is undefined.
@@ -80,10 +80,6 @@ def auc_metrics(binning: Binning) -> list[Metric]:
     ]
 
 
-def _every_column(task: Task) -> Binning:
-    return Binning(tuple(range(task.columns)))
-
-
 @dataclasses.dataclass(frozen=True)
 class AveragePrecision(Metric):
     """scikit-learn's `average_precision_score`, keyed `average_precision`.
@@ -114,7 +110,7 @@ class AveragePrecision(Metric):
 
     def _curve(self, task: Task) -> CurveArea:
         pooled = self.average == "micro" and task.kind is not Kind.MULTI_TASK
-        return CurveArea(self.name, average_precision, Binning() if pooled else _every_column(task))
+        return CurveArea(self.name, average_precision, Binning() if pooled else every_column(task))
 
     def sums(self, batch: Batch) -> Sums:
         return self._curve(batch.task).sums(batch)
@@ -141,7 +137,7 @@ class MacroAUC(Metric):
         return super().why_unsuitable(task) or base.too_many_classes(task, MOST_COLUMNS)
 
     def sums(self, batch: Batch) -> Sums:
-        return batch.shared(histogram, _every_column(batch.task))
+        return batch.shared(histogram, every_column(batch.task))
 
     def result(self, sums: Totals) -> Result:
         return base.mean_where_defined(roc_area(sums["negatives"], sums["positives"]))

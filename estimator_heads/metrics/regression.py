@@ -53,6 +53,7 @@ class R2(Metric):
     """
 
     name = "r2"
+    sums_row_by_row = False
     higher_is_better = True
     kinds = (Kind.REGRESSION,)
 

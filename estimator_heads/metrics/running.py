@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs
 from estimator_heads.metrics.accumulator import Accumulator
 
 
@@ -36,10 +37,11 @@ class _ResultCache:
 
     def _symbolic_results(self) -> Mapping[str, tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
-        since = graph.get_operations()[self._op_count :] if graph is self._graph else None
-        if since is None or any(op.op_def.is_stateful for op in since):
+        if graph is not self._graph or any(
+            op.op_def.is_stateful for op in graphs.ops_since(self._op_count)
+        ):
             self._results, self._fingerprint, self._graph = self._merged_results(), None, graph
-        self._op_count = len(graph.get_operations())
+        self._op_count = graph.version
         return self._results
 
     def _merged_results(self) -> Any:

@@ -22,8 +22,8 @@ class TaskMeans(Metric):
         correct = tf.where(batch.logits > 0, batch.labels, 1 - batch.labels)
         return {
             "correct": batch.total(correct, axis=0),
-            "loss": tf.reduce_sum(batch.weighted_losses, 0),
-            "weight": tf.reduce_sum(batch.weights, 0),
+            "loss": batch.sum(batch.weighted_losses, axis=0),
+            "weight": batch.sum(batch.weights, axis=0),
         }
 
     def result(self, sums: Totals) -> Result:

@@ -29,8 +29,8 @@ class Decisions(Metric):
             margins = batch.logits if threshold is None else batch.predictions - threshold
             # ReLU's gradient keeps the weights where the margin is positive, in one fast op.
             yes = tf.raw_ops.ReluGrad(gradients=weights, features=margins)
-            sums[f"yes{index}"] = tf.reduce_sum(yes)
-            sums[f"hit{index}"] = tf.reduce_sum(yes * batch.labels)
+            sums[f"yes{index}"] = batch.sum(yes)
+            sums[f"hit{index}"] = batch.sum(yes * batch.labels)
         return sums
 
     def result(self, sums: Totals) -> Result:

@@ -88,7 +88,8 @@ def update_as_in_eager_mode(
     graph = tf.compat.v1.get_default_graph()
     runs_by_itself = tf.executing_eagerly() or graph_internals.orders_its_ops(graph)
     if runs_by_itself and tf.distribute.get_strategy().num_replicas_in_sync == 1:
-        update(gradients)
+        with context():
+            update(gradients)
         return None
 
     def on_all_replicas(strategy: tf.distribute.Strategy, summed: object) -> tf.Tensor | None:

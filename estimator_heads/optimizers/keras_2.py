@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads.compat import keras_optimizers
-from estimator_heads.optimizers import settings
+from estimator_heads.optimizers import settings, sparse_updates
 from estimator_heads.optimizers.adapter import (
     Backpropagation,
     MovingAverage,
@@ -44,6 +44,7 @@ class Keras2Adapter:
         return unscaled_gradients(self.optimizer, loss, variables, how)
 
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch | None:
+        sparse_updates.warn_of_dense_updates(self.optimizer, pairs)
         gradients, variables = zip(*pairs, strict=True)
         self.build(variables)
         apply_gradients = (self.resume_at or type(self.optimizer)).apply_gradients

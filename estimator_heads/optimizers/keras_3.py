@@ -1,13 +1,14 @@
 """The adapter of Keras 3's optimizers."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from estimator_heads.compat import keras_optimizers
 from estimator_heads.compat.keras_compat import tf_variable
+from estimator_heads.optimizers import sparse_updates
 from estimator_heads.optimizers.adapter import (
     Backpropagation,
     MovingAverage,
@@ -51,6 +52,7 @@ class Keras3Adapter:
         return list(zip(scaled, variables, strict=True))
 
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch | None:
+        sparse_updates.warn_of_dense_updates(self.optimizer, pairs)
         gradients, variables = zip(*pairs, strict=True)
         self.build(variables)
 
@@ -60,9 +62,14 @@ class Keras3Adapter:
             else:
                 self.resume_at.apply(self.optimizer, summed, variables)
 
+        return update_as_in_eager_mode(update, gradients, self._adjusted)
+
+    @contextlib.contextmanager
+    def _adjusted(self) -> Iterator[None]:
         # Keras 3 would clip each replica's gradient, and test only the first's for overflow.
-        already_summed = functools.partial(keras_optimizers.without_gradient_sum, self.optimizer)
-        return update_as_in_eager_mode(update, gradients, already_summed)
+        already_summed = keras_optimizers.without_gradient_sum(self.optimizer)
+        with already_summed, sparse_updates.in_keras_3(self.optimizer):
+            yield
 
     def moving_averages(self) -> list[MovingAverage]:
         inner = keras_optimizers.inner(self.optimizer)

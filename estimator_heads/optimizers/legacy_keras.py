@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads.compat import keras_optimizers
-from estimator_heads.optimizers import settings
+from estimator_heads.optimizers import settings, sparse_updates
 from estimator_heads.optimizers.adapter import Backpropagation, MovingAverage
 from estimator_heads.optimizers.keras_2 import unscaled_gradients
 from estimator_heads.type_aliases import Fetch, GradientPairs, Optimizer, Variable
@@ -27,6 +27,7 @@ class LegacyKerasAdapter:
         return unscaled_gradients(self.optimizer, loss, variables, how)
 
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch:
+        sparse_updates.warn_of_dense_updates(self.optimizer, pairs)
         given = keras_optimizers.hyperparameters(self.optimizer)
         if step is not None and keras_optimizers.iteration_counter(self.optimizer) is None:
             self.optimizer.iterations = step

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads.compat.keras_compat import tf_variable
+from estimator_heads.optimizers import sparse_updates
 from estimator_heads.optimizers.adapter import Backpropagation, MovingAverage
 from estimator_heads.type_aliases import Fetch, GradientPairs, Variable
 
@@ -29,6 +30,7 @@ class V1Adapter:
         return list(compute(loss, unwrapped, colocate_gradients_with_ops=True, **options))
 
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch:
+        sparse_updates.warn_of_dense_updates(self.optimizer, pairs)
         usable = []
         for gradient, variable in pairs:
             variable = tf_variable(variable)

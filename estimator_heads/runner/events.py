@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from estimator_heads import files
+from estimator_heads.plots import tensorboard
 
 Results = dict[str, Any]
 """What an evaluation found: its metrics by name, `loss` and `global_step`."""
@@ -62,9 +63,13 @@ def files_in(directory: str) -> list[str]:
 
 
 def write_results(directory: str, results: Mapping[str, Any], checkpoint: str | None) -> None:
-    """Records an evaluation: numbers, arrays, and metrics whose value is a serialized summary."""
+    """Records an evaluation: numbers, arrays, pictures, and metrics that are summaries."""
     summary = tf.compat.v1.Summary()
+    summary.value.extend(tensorboard.values(results, tensorboard.noted_class_names()))
+    written = {value.tag for value in summary.value}
     for key, value in results.items():
+        if key in written:
+            continue
         if isinstance(value, bytes):
             _add_serialized(summary, key, value)
         elif isinstance(value, np.ndarray):

@@ -7,11 +7,14 @@ that made it, so `RegressionHead(2, name="size")` becomes
     {"call": ["eh.RegressionHead", [2], {"name": "size"}]}
 
 An object that names one of the program's own definitions also has an `"origin"`; see `registry`.
+A head with variables of its own also has `"variables"`: the shape, dtype and trainability of each.
 
 Saved files are kept for years: a change that an older release would misread needs a new version,
 and every earlier version must go on loading.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import enum
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,8 +27,9 @@ from estimator_heads import heads, metrics
 from estimator_heads.compat import keras_compat
 from estimator_heads.heads.core.base import Head
 from estimator_heads.heads.core.foreign import ForeignHead
-from estimator_heads.training import registry
+from estimator_heads.training import head_variables, registry
 from estimator_heads.training.registry import serializable as serializable
+from estimator_heads.type_aliases import Variable
 
 VERSION = 1
 
@@ -36,20 +40,42 @@ class UnsavableError(NotImplementedError):
     """A head that could not be restored. Keras takes this base class to mean "has no config"."""
 
 
-def serialize(head: Head) -> dict[str, Any]:
-    """The config of a head. Raises `UnsavableError` if the head could not be restored from it."""
-    return {"version": VERSION, "head": _encode(head, "head")}
+# The variables that a config refers to by position: the body's, then the head's others.
+_variables = contextvars.ContextVar[list[Variable]]("variables")
 
 
-def deserialize(config: Mapping[str, Any]) -> Head:
-    """The head that a config describes."""
+def serialize(head: Head, weights: Sequence[Variable] = ()) -> dict[str, Any]:
+    """The config of a head. Raises `UnsavableError` if the head could not be restored from it.
+
+    A variable's value is not in it. One that is among the body's `weights` stays shared with that.
+    """
+    others = head_variables.beyond(weights, head)
+    with _knowing([*weights, *others]):
+        config = {"version": VERSION, "head": _encode(head, "head")}
+    return config | ({"variables": list(map(head_variables.describe, others))} if others else {})
+
+
+def deserialize(config: Mapping[str, Any], weights: Sequence[Variable] = ()) -> Head:
+    """The head that a config describes, given the `weights` of the restored body."""
     if config.get("version") != VERSION:
         raise ValueError(
             f"This release of estimator-heads reads heads saved in version {VERSION}, "
             f"got {config.get('version')!r}. Upgrade it to load this model."
         )
-    head: Head = _decode(config["head"])
+    with _knowing(
+        [*weights, *(head_variables.make(*each) for each in config.get("variables", ()))]
+    ):
+        head: Head = _decode(config["head"])
     return head
+
+
+@contextlib.contextmanager
+def _knowing(weights: Sequence[Variable]) -> Iterator[None]:
+    token = _variables.set(list(weights))
+    try:
+        yield
+    finally:
+        _variables.reset(token)
 
 
 def _encode(value: object, where: str) -> Json:
@@ -70,6 +96,8 @@ def _encode(value: object, where: str) -> Json:
         return {"tuple": _encode(list(value), where)}
     if isinstance(value, Mapping):
         return {"dict": _encode([list(item) for item in value.items()], where)}
+    if (position := head_variables.position_among(value, _variables.get())) is not None:
+        return {"variable": position}
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         dtype = array.dtype.name if array.dtype.kind in "biuf" else "object"
@@ -127,6 +155,8 @@ def _decode(value: Any) -> Any:
             return dict(_decode(items))
         case {"array": [dtype, entries]}:
             return np.array(_decode(entries), dtype)
+        case {"variable": position}:
+            return _variables.get()[position]
         case {"numeric_column": fields}:
             return tf.feature_column.numeric_column(**_decode(fields))
         case {"keras_loss": [name, config]}:

@@ -13,11 +13,13 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.plots import tensorboard
 from estimator_heads.training import workers
 from estimator_heads.training.checkpoints import Checkpoints
 from estimator_heads.training.model import HeadModel
 from estimator_heads.training.tally import scalars
 
+_Value: TypeAlias = tf.compat.v1.Summary.Value
 _Batch: TypeAlias = tuple[Any, ...]
 """`(features, labels)` or `(features, labels, sample_weight)`."""
 
@@ -103,7 +105,7 @@ def evaluate(
         model: It need not be compiled.
         dataset: Batches, as for `train_epoch`.
         steps: Stops after this many batches. An endless dataset needs it.
-        writer: Gets the scalar results, at the model's training step.
+        writer: Gets the scalar results and any pictures, at the model's training step.
         verbose: Shows a progress bar.
 
     Returns:
@@ -182,6 +184,12 @@ class _Epoch:
             raise ValueError(f"{self._owner}: dataset must have a batch left to run, got none.")
         results = self._model.step.tally.results()
         self.write_summaries({prefix + key: value for key, value in scalars(results).items()})
+        if self._writer is not None and not prefix:
+            heads = self._model.head._output_heads
+            class_names = {
+                head.name: getattr(getattr(head, "task", None), "names", None) for head in heads
+            }
+            self._write(tensorboard.values(results, class_names))
         if self._bar:
             self._bar.target = self._batches_done
             self._bar.update(self._batches_done, scalars(results).items(), finalize=True)
@@ -191,9 +199,11 @@ class _Epoch:
         if self._writer is None:
             return
         # Unlike `tf.summary.scalar`, this works where TensorBoard is not installed.
-        summary = tf.compat.v1.Summary()
-        for tag, value in values.items():
-            summary.value.add(tag=tag, simple_value=float(value))
+        self._write(_Value(tag=tag, simple_value=float(value)) for tag, value in values.items())
+
+    def _write(self, values: Iterable[_Value]) -> None:
+        summary = tf.compat.v1.Summary(value=values)
+        assert self._writer is not None
         with self._writer.as_default(_global_step(self._model)):
             tf.summary.experimental.write_raw_pb(summary.SerializeToString())
         self._writer.flush()

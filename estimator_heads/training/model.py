@@ -15,12 +15,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, keras_graph
 from estimator_heads.compat import keras_compat, keras_optimizers, keras_trainer
 from estimator_heads.heads.core.aliases import Predictions, Weights
 from estimator_heads.heads.core.foreign import HeadLike, as_head
 from estimator_heads.optimizers.by_pattern import shares
-from estimator_heads.training import gradients, head_config, inputs, reports, saved_model, workers
+from estimator_heads.training import (
+    gradients,
+    head_config,
+    head_variables,
+    inputs,
+    reports,
+    saved_model,
+    workers,
+)
 from estimator_heads.training.inputs import Batch
 from estimator_heads.training.optimizer_group import OptimizerGroup, optimizer_of
 from estimator_heads.training.step import Step
@@ -42,7 +50,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             for a `MultiHead`, also to a dict of logits by head name.
         head: Any head.
         metrics_every_step: Whether each step computes the metrics for the progress bar, or only
-            the losses. Defaults to true, except under XLA or beyond four binary tasks.
+            the losses. Defaults to true, except under XLA, beyond four binary tasks or slices, and
+            with `GroupedAUC`.
         name: The model's name.
         dtype: A dtype or a mixed-precision policy. Defaults to the body's policy.
         trainable: Whether training may change the variables.
@@ -87,6 +96,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             **{key: value for key, value in optional.items() if value is not None},
         )
         self.body, self.head = body, as_head("HeadModel", head)
+        for index, variable in enumerate(head_variables.beyond(body.weights, self.head)):
+            setattr(self, f"head_variable_{index}", variable)
         self.metrics_every_step = metrics_every_step
         self.step = Step(self)
         # Every replica returns the results of all, and Keras 2 would add those up.
@@ -99,7 +110,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
 
     def call(self, features: Features, training: bool | None = None) -> Any:
         chosen = inputs.for_body(self.body, self.head, features, self.dtype)
-        return self.body(chosen, training=training)
+        with keras_graph.reading_only_rows():
+            return self.body(chosen, training=training)
 
     def build_for(self, first_batch: Callable[[], Any]) -> None:
         """Makes the variables that a step needs, for all replicas at once."""
@@ -171,22 +183,23 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
     def train_step(self, data: Batch) -> dict[str, tf.Tensor]:
         """Updates the variables, and returns the running losses and scalar metrics."""
         self.step.on_this_replica(data, training=True)
-        return self._step_logs()
+        return self._step_logs(training=True)
 
     def test_step(self, data: Batch) -> dict[str, tf.Tensor]:
         self.step.on_this_replica(data, training=False)
-        return self._step_logs()
+        return self._step_logs(training=False)
 
     def predict_step(self, data: Batch) -> Predictions:
         features = tf.keras.utils.unpack_x_y_sample_weight(data)[0]
         return reports.sortable(self.head.served_predictions(features, self.step.logits(features)))
 
-    def _step_logs(self) -> dict[str, tf.Tensor]:
+    def _step_logs(self, training: bool) -> dict[str, tf.Tensor]:
         tally, wanted = self.step.tally, self.metrics_every_step
         losses = tally.mean_losses(tally.losses.state())
         if wanted is None:
             # TensorFlow 2.15's XLA takes seconds for the running sums of one AUC histogram.
-            wanted = tally.size <= _CHEAP_SUMS and not compat.in_xla()
+            wanted = tally.size <= _CHEAP_SUMS and not (compat.in_xla() or tally.keeps_rows)
+        wanted = wanted and tally.has_metrics(training)
         return losses | (scalars(tally.metric_results()) if wanted else {})
 
     # Results.
@@ -309,7 +322,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             "name": self.name,
             "dtype": self.dtype_policy.name,
             "body": tf.keras.utils.serialize_keras_object(self.body),
-            "head": head_config.serialize(self.head),
+            "head": head_config.serialize(self.head, self.body.weights),
             "metrics_every_step": self.metrics_every_step,
         }
 
@@ -318,8 +331,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
         cls, config: dict[str, Any], custom_objects: Mapping[str, object] | None = None
     ) -> "HeadModel":
         with tf.keras.utils.custom_object_scope(custom_objects or {}):
-            head = head_config.deserialize(config["head"])
             body = tf.keras.utils.deserialize_keras_object(config["body"])
+            head = head_config.deserialize(config["head"], body.weights)
         return cls(**config | {"body": body, "head": head})
 
     def get_build_config(self) -> dict[str, Any]:

@@ -50,7 +50,8 @@ class Step:
                 penalties = _weighted_by_rows(penalties, rows, all_rows)
                 losses = _losses(model.head, labels, logits, features, mode, penalties)
                 total, penalty = losses.total, sharing.total_penalty(penalties)
-            model.head.update_metrics(self.tally.metrics, features, logits, labels, penalties)
+            if self.tally.has_metrics(training):
+                model.head.update_metrics(self.tally.metrics, features, logits, labels, penalties)
         self.tally.add_losses(losses, penalty, rows, all_rows)
         if training:
             gradients.minimize(model.optimizer, total, model.trainable_variables, tape)

@@ -54,6 +54,11 @@ class Tally:
         self.losses = Accumulator(RowMeans(["loss", *parts, self._penalty_key]))
         self._reported = {k: v for k, v in self.metrics.items() if k not in self.losses.layout.keys}
         self._all_results = tf.function(self.metric_results, autograph=False)
+        self._only_evaluates = any(each._trains_without_metrics for each in head._output_heads)
+
+    def has_metrics(self, training: bool) -> bool:
+        """Whether steps of this kind feed the metrics, or only the losses."""
+        return not (training and self._only_evaluates)
 
     def add_losses(
         self,
@@ -80,7 +85,11 @@ class Tally:
 
     def results(self) -> dict[str, Any]:
         """Every loss and metric as a float, or as an array if it is not a scalar."""
-        tensors = self.mean_losses(self.losses.state()) | self._all_results()
+        tensors = self.mean_losses(self.losses.state())
+        if not self._only_evaluates or any(
+            each.state().numpy().any() for each in self._accumulators()[1:]
+        ):
+            tensors |= self._all_results()
         return {k: v.numpy() if v.shape.rank else float(v) for k, v in tensors.items()}
 
     @property
@@ -100,6 +109,11 @@ class Tally:
     def size(self) -> int:
         """How many sums the metrics are computed from."""
         return sum(accumulator.layout.size for accumulator in self._accumulators())
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether a metric goes through all the rows so far to give its result."""
+        return any(accumulator.keeps_rows for accumulator in self._accumulators())
 
     def reset(self) -> None:
         for accumulator in self._accumulators():

@@ -12,6 +12,12 @@ def top_k(owner: str, value: int | None, classes: int) -> int | None:
     return None if value is None else validation.count(owner, "top_k", value, 1, classes)
 
 
+def cutoffs(owner: str, top_k: int | Iterable[int]) -> tuple[int, ...]:
+    """One `k` or several, at which a metric is reported."""
+    given = validation.sequence(owner, "top_k", top_k) if isinstance(top_k, Iterable) else [top_k]
+    return tuple(dict.fromkeys(validation.count(owner, "top_k", k, 1) for k in given))
+
+
 def smoothing(owner: str, value: float) -> float:
     return validation.number(
         owner, "label_smoothing", value, "from 0 to 1", lambda share: 0 <= share <= 1
@@ -37,15 +43,3 @@ def metrics(owner: str, extra_metrics: Iterable[Metric] | None, task: Task) -> t
         owner, "the names of extra_metrics", [metric.name for metric in extra_metrics]
     )
     return tuple(extra_metrics)
-
-
-def features_of(metrics: Iterable[Metric]) -> tuple[str, ...]:
-    """The names of the features that any of the metrics requires."""
-    names = (
-        name
-        for metric in metrics
-        for name in validation.words(
-            type(metric).__name__, "required_features", metric.required_features
-        )
-    )
-    return tuple(dict.fromkeys(names))

@@ -1,12 +1,9 @@
 """Turns what a `SingleHead` is given into a checked `Batch`, and that into the terms of a loss."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
 
-from estimator_heads import compat
 from estimator_heads.heads.core import tensors, weights
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.metrics.batch import Batch, Kind
@@ -25,6 +22,23 @@ class Inputs(NamedTuple):
     weights: tf.Tensor | None = None
     sample_weights: tf.Tensor | None = None
     step_mask: tf.Tensor | None = None
+    loss_feature: tf.Tensor | None = None
+
+
+class Rows(NamedTuple):
+    """A checked batch as `[rows, width]` tensors, with zeros where `masked`."""
+
+    labels: tf.Tensor
+    logits: tf.Tensor
+    masked: tf.Tensor | None
+    loss_feature: tf.Tensor | None
+
+
+class Scores(NamedTuple):
+    """The loss of each row, and for a retrieval head its `Batch.rivals`."""
+
+    losses: tf.Tensor
+    rivals: tf.Tensor | None = None
 
 
 def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Batch:
@@ -37,10 +51,11 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     labels = head.read_labels(inputs.labels, given, masked, checks)
     # Masking the losses alone would still let a NaN logit into the gradient.
     logits = tensors.zeroed(tensors.as_rows(given, head.logits_dimension), masked)
+    feature, rivals = head._read_loss_feature(inputs.loss_feature, given, masked, checks), None
     with checks.after_assertions():
         targets = head.training_labels(labels)
         if head._custom_loss is None:
-            losses = head.unreduced_loss(targets, logits)
+            losses, rivals = head._score(Rows(targets, logits, masked, feature))
         else:
             losses = head._custom_loss(targets, logits, given, features, checks)
         class_weights = head.class_weights(labels)
@@ -55,7 +70,16 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     if class_weights is not None:
         loss_weights, weighted = row_weights * class_weights, weighted * class_weights
     weighted = checks.nan_if_invalid(weighted)
-    return Batch(head.task, labels, logits, row_weights, weighted, loss_weights, head.activation)
+    return Batch(
+        head.task,
+        labels,
+        logits,
+        row_weights,
+        weighted,
+        loss_weights,
+        head.activation,
+        rivals=rivals,
+    )
 
 
 def loss_terms(
@@ -80,30 +104,3 @@ def loss_terms(
     # term is 0 unless the loss is NaN.
     total = tf.reduce_sum(counted, axis) + tf.stop_gradient(batch.loss - batch.loss)
     return tf.reduce_sum(batch.weighted_losses, axis), total
-
-
-def metric_features(owner: str, names: Sequence[str], features: Features) -> dict[str, tf.Tensor]:
-    """The features that a head's metrics require, as dense tensors."""
-    return {name: weights.feature(owner, "required feature", name, features) for name in names}
-
-
-def with_features(
-    owner: str, batch: Batch, logits: tf.Tensor, features: dict[str, tf.Tensor]
-) -> Batch:
-    """The batch, with a column `[rows, 1]` for each feature. `logits` still has all its axes."""
-    checks, columns = Checks(owner), {}
-    masked = tf.reduce_all(tf.equal(batch.weights, 0.0), 1, keepdims=True)
-    for name, values in features.items():
-        argument = f"the required feature {name!r}"
-        if values.dtype == tf.string and compat.in_xla():
-            raise checks.error(f"XLA and TPUs have no strings, so {argument} must be numbers")
-        if values.dtype.is_floating or values.dtype.is_integer:
-            values = tf.cast(values, tf.float32 if values.dtype.is_floating else tf.int64)
-        if values.shape.rank == 1 and (logits.shape.rank or 0) > 2:
-            # One value for a whole sequence, such as a user's id, belongs to each of its steps.
-            values = tf.repeat(values, tf.reduce_prod(tf.shape(logits)[1:-1]))
-            column = tensors.aligned(argument, values, batch.logits, [1], checks)
-        else:
-            column = tensors.aligned(argument, values, logits, [1], checks)
-        columns[name] = tensors.zeroed(column, masked)
-    return dataclasses.replace(batch, features=columns)

@@ -19,6 +19,7 @@ from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.heads.core.vocabulary import Vocabulary, for_each_row
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Labels
 
@@ -40,6 +41,7 @@ class Classifier(SingleHead):
         loss_fn: LossFunction | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         n_classes = validation.count(owner, "n_classes", n_classes, 2)
@@ -55,6 +57,7 @@ class Classifier(SingleHead):
             name=name,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
+            slices=slices,
         )
 
     def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor:
@@ -74,7 +77,7 @@ class Classifier(SingleHead):
         if labels.dtype == tf.string:
             words = tensors.aligned("labels", labels, logits, [1], checks)
             ids = self.vocabulary.ids(words, masked, checks)
-            return ids if self.task.kind is Kind.MULTI_CLASS else tf.cast(ids, tf.float32)
+            return ids if self.task.has_ids else tf.cast(ids, tf.float32)
         return self.read_numbers(labels, logits, masked, checks)
 
     def read_numbers(
@@ -91,6 +94,9 @@ class Classifier(SingleHead):
         }
 
     def string_predictions(self, numeric: Predictions) -> Predictions:
+        if "top_k_class_ids" in numeric:
+            names = self.vocabulary.names(numeric["top_k_class_ids"])
+            return {"classes": names[..., :1], "top_k_classes": names}
         return {
             "classes": self.vocabulary.names(numeric["class_ids"]),
             "all_classes": self.vocabulary.all_names(numeric["class_ids"]),

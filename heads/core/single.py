@@ -14,7 +14,7 @@ A subclass states its loss. It gets the checks, weights, masking, reductions, me
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -44,17 +44,18 @@ from estimator_heads.heads.core.aliases import (
     Weights,
 )
 from estimator_heads.heads.core.base import Head
-from estimator_heads.heads.core.batches import Inputs
+from estimator_heads.heads.core.batches import Inputs, Rows, Scores
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.custom_loss import CustomLoss
 from estimator_heads.heads.core.host_metrics import SplitUpdate
+from estimator_heads.heads.core.metric_set import MetricSet
 from estimator_heads.heads.core.tracing import Traces
-from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Batch, Task
-from estimator_heads.metrics.layout import MetricLayout, Packed, layout_of
-from estimator_heads.metrics.means import AverageLoss
+from estimator_heads.metrics.layout import Packed
 from estimator_heads.metrics.running import RunningMetric, running_metrics
+from estimator_heads.metrics.slicing import Slices, Slicing
+from estimator_heads.plots import tensorboard
 from estimator_heads.specs.modes import Reduction, read_reduction
 from estimator_heads.type_aliases import Features, Labels
 
@@ -77,9 +78,24 @@ class SingleHead(Head):
         name: Ends the keys of metrics and summaries.
         extra_metrics: `Metric` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
     """
 
     _reads_step_mask = True
+
+    def __init_subclass__(cls) -> None:
+        """Has slices that are too large refused once a head is made, and so knows its metrics."""
+        super().__init_subclass__()
+        if (initialize := vars(cls).get("__init__")) is None:
+            return
+
+        @functools.wraps(initialize)
+        def initialize_and_check(self: SingleHead, *args: object, **kwargs: object) -> None:
+            initialize(self, *args, **kwargs)
+            if type(self).__init__ is initialize_and_check and getattr(self, "_slicing", None):
+                _ = self._metric_set.layout
+
+        cls.__init__ = initialize_and_check  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -91,6 +107,7 @@ class SingleHead(Head):
         *,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
     ) -> None:
         self.task, self._name = task, None
         if name is not None:
@@ -103,6 +120,7 @@ class SingleHead(Head):
             self._custom_loss = CustomLoss(self._owner, loss_fn, task, self._logits_for_keras_loss)
         self._extra_metrics = arguments.metrics(self._owner, extra_metrics, task)
         self._forwarded = validation.words(self._owner, "forward_features", forward_features)
+        self._slicing = Slicing(self._owner, slices) if slices else None
         self._traces = Traces()
 
     # The methods that a subclass may override.
@@ -143,6 +161,11 @@ class SingleHead(Head):
         """Factors of the weights that apply to the loss, and to no other metric."""
         return None
 
+    def dense_logits(self, logits: Logits) -> tf.Tensor:
+        """The user's logits as one dense tensor."""
+        logits = tables.in_order(self._owner, "logits", logits, self._logit_column_names)
+        return tensors.as_tensor(self._owner, "logits", logits)
+
     def dense_labels(self, labels: Labels, weights: Sequence[Weights]) -> tf.Tensor:
         """The user's labels as one dense tensor, which may still be strings."""
         return tensors.as_tensor(self._owner, "labels", labels)
@@ -174,8 +197,8 @@ class SingleHead(Head):
 
     @functools.cached_property
     def required_features(self) -> Sequence[str]:
-        """The weight column, the forwarded features, and those that the metrics require."""
-        return tuple(dict.fromkeys([*self._head_only_features, *self._metric_features]))
+        """The weight column, the forwarded features, and those that the metrics read."""
+        return tuple(dict.fromkeys([*self._head_only_features, *self._metric_set.feature_names]))
 
     def encode_labels(self, labels: Labels, weights: Weights = None) -> Any:
         return tables.in_order(self._owner, "labels", labels, self._label_column_names)
@@ -189,14 +212,13 @@ class SingleHead(Head):
         regularization_losses: Penalties = None,
     ) -> tf.Tensor:
         sample_weight.record_use(features)
-        loss = sharing.cached(self._reduced_loss, features, logits, labels)
+        loss = sharing.cached(self._in_mode(mode)._reduced_loss, features, logits, labels)
         return sharing.plus_penalty(loss, regularization_losses)
 
     def predictions(
         self, logits: Logits, keys: Sequence[PredictionKey] | None = None
     ) -> Predictions:
-        owner = self._owner
-        logits = tables.in_order(owner, "logits", logits, self._logit_column_names)
+        owner, logits = self._owner, self.dense_logits(logits)
         with checks.as_value_errors(owner):
             logits = tensors.read_logits(logits, self.logits_dimension, Checks(owner))
         predictions = self.numeric_predictions(logits)
@@ -220,7 +242,8 @@ class SingleHead(Head):
         return {DEFAULT_KEY: default_output(preferred, predict), **others, "predict": predict}
 
     def metrics(self, regularization_losses: Penalties = None) -> Metrics:
-        metrics: Metrics = running_metrics(Accumulator(self._layout), suffix=self._key(""))
+        tensorboard.note_class_names(self.name, self.task.names)
+        metrics: Metrics = running_metrics(self._metric_set.new_accumulator(), suffix=self._key(""))
         if regularization_losses is not None:
             metrics |= sharing.step_mean(self._key("regularization_loss"), is_penalty=True)
         return metrics
@@ -248,15 +271,18 @@ class SingleHead(Head):
     def _sums(
         self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
     ) -> SplitUpdate:
-        packed = self._run(self._pack, features, logits, labels, self._metric_features)
+        packed = self._run(
+            self._pack, features, logits, labels, self._metric_set.read_features(features)
+        )
         sums = [replicas.current().gather(packed)]
         if (penalty := sharing.total_penalty(penalties)) is not None:
             sums.append(sharing.step_sums(penalty))
         return SplitUpdate(sums, self._add)
 
     def _add(self, metrics: Metrics, sums: Sequence[Packed | None]) -> None:
-        own = next(filter(None, (metrics.get(self._key(key)) for key in self._layout.keys)), None)
-        if not isinstance(own, RunningMetric) or own.accumulator.layout != self._layout:
+        layout = self._metric_set.layout
+        own = next(filter(None, (metrics.get(self._key(key)) for key in layout.keys)), None)
+        if not isinstance(own, RunningMetric) or own.accumulator.layout != layout:
             raise ValueError(
                 f"{self._owner}: eval_metrics must come from this head's metrics(), "
                 f"got {list(metrics)}."
@@ -266,19 +292,12 @@ class SingleHead(Head):
             metrics[key].accumulator.add(sums[1])
 
     @functools.cached_property
-    def _metric_features(self) -> tuple[str, ...]:
-        return arguments.features_of([*self.own_metrics(), *self._extra_metrics])
-
-    @functools.cached_property
-    def _layout(self) -> MetricLayout:
-        metrics = [AverageLoss(), *self.own_metrics(), *self._extra_metrics]
-        try:
-            return layout_of(self.task, self.logits_dimension, metrics)
-        except ValueError as error:
-            raise ValueError(f"{self._owner}: {error}.") from error
+    def _metric_set(self) -> MetricSet:
+        metrics = [*self.own_metrics(), *self._extra_metrics]
+        return MetricSet(self._owner, self.task, self.logits_dimension, metrics, self._slicing)
 
     def _reduced_loss(self, features: Features, logits: Logits, labels: Labels) -> tf.Tensor:
-        return self._run(self._loss, features, logits, labels)
+        return self._run(self._loss, features, logits, labels, {})
 
     def _run(
         self,
@@ -286,25 +305,23 @@ class SingleHead(Head):
         features: Features,
         logits: Logits,
         labels: Labels,
-        feature_names: Sequence[str] = (),
+        named: Mapping[str, tf.Tensor],
     ) -> _T:
-        """Calls `compute` with the batch as tensors, and with at least the named features."""
+        """Calls `compute` with the batch as tensors, and with at least the `named` features."""
         with checks.as_value_errors(self._owner):
             inputs = sharing.cached(self._inputs, features, logits, labels)
-            if self._runs_user_code:
+            if self._cannot_be_traced:
                 return compute(inputs, features)
-            named = batches.metric_features(self._owner, feature_names, features)
             return self._traces.call(compute, inputs, named)
 
     @property
-    def _runs_user_code(self) -> bool:
-        """If so the head is not traced, which would freeze any Python state that the code reads."""
+    def _cannot_be_traced(self) -> bool:
+        """A trace would freeze any Python state that a user's code reads."""
         return self._custom_loss is not None
 
     def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
         owner, names = self._owner, self._weight_column_names
-        logits = tables.in_order(owner, "logits", logits, self._logit_column_names)
-        logits = tensors.as_tensor(owner, "logits", logits)
+        logits = self.dense_logits(logits)
         labels = tables.in_order(owner, "labels", labels, self._label_column_names)
         given = (
             weights.column_weights(owner, self.weight_column, features, names),
@@ -316,14 +333,28 @@ class SingleHead(Head):
     def _batch(self, inputs: Inputs, features: Features) -> Batch:
         # Only a `loss_fn` reads features here. Without one, the loss and metrics share a batch.
         for_loss_fn = None if self._custom_loss is None else features
-        return sharing.cached(batches.checked_batch, self, inputs, for_loss_fn)
+        return sharing.cached(self._checked_batch, inputs, for_loss_fn)
+
+    def _checked_batch(self, inputs: Inputs, features: Features) -> Batch:
+        return batches.checked_batch(self, inputs, features)
+
+    def _read_loss_feature(
+        self, values: tf.Tensor | None, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor | None:
+        """`read_labels` for the `Inputs.loss_feature`, if the head's `_inputs` has given one."""
+        return values
+
+    def _score(self, rows: Rows) -> Scores:
+        """`unreduced_loss`, for a head whose loss needs more than a row's labels and logits."""
+        return Scores(self.unreduced_loss(rows.labels, rows.logits))
+
+    def _in_mode(self, mode: str | None) -> "SingleHead":
+        """The head that computes the loss in one of `ModeKeys`."""
+        return self
 
     def _pack(self, inputs: Inputs, features: Features) -> Packed:
-        batch = self._batch(inputs, features)
-        if self._metric_features:
-            named = batches.metric_features(self._owner, self._metric_features, features)
-            batch = batches.with_features(self._owner, batch, inputs.logits, named)
-        return self._layout.pack(batch)
+        batch, named = self._batch(inputs, features), self._metric_set.read_features(features)
+        return self._metric_set.pack(batch, inputs.logits, named)
 
     def _loss(self, inputs: Inputs, features: Features) -> tf.Tensor:
         terms = batches.loss_terms(self._batch(inputs, features), self._reduction, inputs.step_mask)

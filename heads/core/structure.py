@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from estimator_heads.heads.core import checks, weights
+from estimator_heads.type_aliases import Variable
 
 if TYPE_CHECKING:
     from estimator_heads.heads.core.base import Head
@@ -23,6 +24,14 @@ class HeadStructure:
 
     _takes_label_sets = False
     """Whether a sparse label holds a set for each row, and so must not be made dense."""
+
+    _trains_without_metrics = False
+    """Whether the metrics cost so much more than a training step that only evaluation has them."""
+
+    @property
+    def _variables(self) -> tuple[Variable, ...]:
+        """The variables that the head was given, and that are trained along with the model's."""
+        return ()
 
     @property
     def _owner(self) -> str:

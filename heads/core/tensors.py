@@ -95,7 +95,7 @@ def aligned(
     else:
         candidates = [tf.concat([whole[:-1], [option]], 0) for option in widths]
         candidates += [whole[:-1]] if 1 in widths else []
-        fits = _is_one_of(actual, candidates)
+        fits = is_one_of(actual, candidates)
     with checks.confirm(fits, expected, actual, "beside logits", whole):
         if width is not None:
             return tf.reshape(tensor, [-1, width])
@@ -110,8 +110,9 @@ def _static_width(shape: tf.TensorShape, lead: tf.TensorShape) -> int | None:
     return 1 if shape.rank == lead.rank else shape[-1]
 
 
-def _is_one_of(shape: tf.Tensor, candidates: Sequence[tf.Tensor]) -> tf.Tensor:
-    """This keeps to int32, which stays on the host with the shapes. Booleans would go to a GPU."""
+def is_one_of(shape: tf.Tensor, candidates: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Whether a shape is among some others, of any ranks."""
+    # This keeps to int32, which stays on the host with the shapes. Booleans would go to a GPU.
     differences = tf.abs(tf.stack([_padded(option) for option in candidates]) - _padded(shape))
     return tf.equal(tf.reduce_min(tf.reduce_max(differences, 1)), 0)
 

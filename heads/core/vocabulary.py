@@ -9,7 +9,7 @@ import tensorflow as tf
 from estimator_heads import compat, placement, validation
 from estimator_heads.heads.core.aliases import Words
 from estimator_heads.heads.core.checks import Checks
-from estimator_heads.type_aliases import TensorLike
+from estimator_heads.lookup import Lookup
 
 # TFLite's builtins and ONNX have no `as_string`, so ids are looked up while that table is small.
 _MOST_IDS_TO_SPELL_OUT = 100_000
@@ -28,12 +28,8 @@ class Vocabulary:
         return np.array([word.encode(errors="surrogateescape") for word in words], object)
 
     @functools.cached_property
-    def _index(self) -> tuple[Any, Any]:
-        """The words' hashes in order, and the id that goes with each."""
-        with compat.eager_mode():
-            hashes = _hashed(self._encoded).numpy()
-        order = np.argsort(hashes)
-        return hashes[order], order
+    def _lookup(self) -> Lookup:
+        return Lookup(self._encoded)
 
     def ids(self, labels: tf.Tensor, masked: tf.Tensor | None, checks: Checks) -> tf.Tensor:
         """int64 ids of strings of any shape. Where `masked` is true, any string will do."""
@@ -44,11 +40,9 @@ class Vocabulary:
                 "XLA and TPUs have no strings, so labels must be ids. "
                 "Call head.encode_labels(labels) in the input pipeline"
             )
-        # A binary search of constants has no state to initialize or export, as a table would.
-        hashes, order = self._index
         with placement.on_the_host():
-            places = tf.searchsorted(hashes[:-1], tf.reshape(_hashed(labels), [-1]))
-            ids = tf.reshape(tf.gather(order, places), tf.shape(labels))
+            positions = tf.minimum(self._lookup.positions(labels), self.size - 1)
+            ids = tf.reshape(positions, tf.shape(labels))
             ids = tf.ensure_shape(ids, labels.shape)
             known = tf.equal(self.names(ids), labels)
         checks.require(known, labels, "labels must be in the label_vocabulary", masked)
@@ -79,7 +73,3 @@ def for_each_row(vector: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     tiled = tf.tile(vector[None], [tf.shape(like)[0], 1])
     tiled.set_shape(like.shape[:1].with_rank(1) + vector.shape)
     return tiled
-
-
-def _hashed(strings: TensorLike) -> tf.Tensor:
-    return tf.strings.to_hash_bucket_fast(strings, 2**63 - 1)

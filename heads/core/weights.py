@@ -32,15 +32,35 @@ def column_key(column: WeightColumn | None) -> str | None:
 
 
 def feature(
-    owner: str, argument: str, key: str, features: Features, names: Sequence[str] | None = None
+    owner: str,
+    argument: str,
+    key: str,
+    features: Features,
+    names: Sequence[str] | None = None,
+    *,
+    densify: bool = False,
 ) -> tf.Tensor:
-    """The feature that one of a head's arguments names, with its columns in the order `names`."""
+    """The feature that one of a head's arguments names, with its columns in the order `names`.
+
+    With `densify` it may be sparse or ragged, as the parser of a categorical column makes it.
+    """
     if not isinstance(features, Mapping) or key not in features:
         got = list(features) if isinstance(features, Mapping) else type(features).__name__
         raise ValueError(f"{owner}: features must hold the {argument} {key!r}, got {got}.")
     argument = f"the {argument} {key!r}"
     value = tables.in_order(owner, argument, features[key], names)
+    if densify and isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+        return _without_gaps(value)
     return tensors.as_tensor(owner, argument, value)
+
+
+def _without_gaps(value: tf.SparseTensor | tf.RaggedTensor) -> tf.Tensor:
+    """A row without a value gets "" or -1, which is what feature columns take for a missing one."""
+    sparse = value.to_sparse() if isinstance(value, tf.RaggedTensor) else value
+    # A batch in which no row has a value is 0 wide.
+    shape = tf.concat([sparse.dense_shape[:1], tf.maximum(sparse.dense_shape[1:], 1)], 0)
+    missing = "" if sparse.dtype == tf.string else -1 if sparse.dtype.is_integer else math.nan
+    return tf.sparse.to_dense(tf.SparseTensor(sparse.indices, sparse.values, shape), missing, False)
 
 
 def column_weights(

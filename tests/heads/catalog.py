@@ -10,6 +10,8 @@ from scipy import special
 import estimator_heads as eh
 
 WORDS = np.array(["ant", "bée", "猫", "dog"], object)
+TABLE = np.float32([[1, 0, -1], [0.5, 2, 0], [-1, 1, 1], [0, -0.5, 0.3]])
+BIASES = np.float32([0.1, -0.2, 0.3, 0])
 QUANTILES = np.array([0.1, 0.5, 0.9])
 
 
@@ -32,6 +34,7 @@ class Case:
     bad_label: float
     classes: int = 0
     steps: tuple = ()
+    rows_see_each_other: bool = False
 
     def make(self, weighted=True, words=False, **options):
         """The head; if `weighted`, it reads the feature `w`."""
@@ -95,6 +98,25 @@ class SequentialCase(Case):
         lengths = 1 + (np.arange(rows) + seed) % self.steps[0]
         sample.features["mask"] = np.arange(self.steps[0]) < lengths[:, None]
         return sample
+
+
+class RankingCase(Case):
+    """Lists of three items, the last of which is padding in every other list."""
+
+    def sample(self, rows, seed=0):
+        features, logits, labels = super().sample(rows, seed)
+        labels[:, 0] += 1
+        labels[::2, -1] = -1
+        return Sample({"w": features["w"][:, 0]}, logits, labels)
+
+
+class RetrievalCase(Case):
+    """A row of weight 0 is no candidate either, so the losses depend on the weights."""
+
+    def loss(self, sample, reduction=eh.Reduction.SUM_OVER_BATCH_SIZE, weighted=True):
+        is_real = sample.features["w"][:, 0] > 0 if weighted else True
+        plain = Case(**vars(self) | {"losses": lambda y, z: self.losses(y, z, is_real)})
+        return plain.loss(sample, reduction, weighted)
 
 
 class MultiCase(Case):
@@ -168,6 +190,21 @@ def _tweedie(y, z):
     return 2 * (-4 * y**0.5 + 2 * y * mean**-0.5 + 2 * mean**0.5)
 
 
+def _list_softmax(y, z):
+    log_shares = special.log_softmax(np.where(y >= 0, z, -1e9), 1)
+    return -(np.maximum(y, 0) * log_shares).sum(1)
+
+
+def _in_batch_softmax(ids, z, is_real):
+    competes = np.eye(len(z), dtype=bool) | ((ids != ids.T) & is_real)
+    scores = np.where(competes, z[:, :2] @ z[:, 2:].T / 0.5, -np.inf)
+    return -np.diag(special.log_softmax(scores, 1))[:, None]
+
+
+def _over_the_table(z):
+    return _softmax(z @ TABLE.T + BIASES)
+
+
 def _with(head, *args, **fixed):
     return lambda **options: head(*args, **fixed, **options)
 
@@ -202,6 +239,15 @@ CASES = [
          lambda y, z: _log_loss(y, z).mean(-1, keepdims=True), "probabilities", _expit, 5, 3),
     Case("multi_task", _with(eh.MultiTaskBinaryHead, ["x", "y", "z"]), _bits(3), _log_loss,
          "probabilities", _expit, 5),
+    RankingCase("ranking", _with(eh.RankingHead, top_k=2),
+                _reals(1, lambda rng, shape: rng.integers(0, 3, shape)), _list_softmax,
+                "scores", lambda z: z[..., 0], np.inf, steps=(3,)),
+    RetrievalCase("retrieval", _with(eh.RetrievalHead, 2, temperature=0.5, top_k=2), _ids,
+                  _in_batch_softmax, "scores", lambda z: (z[:, :2] * z[:, 2:]).sum(1)[:, None],
+                  0.5, rows_see_each_other=True),
+    Case("sampled", _with(eh.SampledSoftmaxHead, TABLE, BIASES, top_k=2), _ids,
+         _surprise(_over_the_table), "top_k_probabilities",
+         lambda z: -np.sort(-_over_the_table(z))[:, :2], 7, 4),
     MultiCase("multi_head", None,
               lambda rng, lead: {"a": _bits(1)(rng, lead), "b": REGRESSION.draw_labels(rng, lead)},
               None, ("a", "logistic"), lambda z: _expit(z[:, :1]), 5, 2),
@@ -223,6 +269,6 @@ def every_metric(case):
         m.RMSE(),
         m.TopKAccuracy(2),
     ]
-    known += [m.CalibrationRatio(), m.NormalizedEntropy()]
+    known += [m.CalibrationRatio(), m.NormalizedEntropy(), m.Curves()]
     task = getattr(head, "static_head", head).task
     return [metric for metric in known if metric.why_unsuitable(task) is None]

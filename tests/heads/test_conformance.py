@@ -15,6 +15,9 @@ from tests.graphs import assert_close, v1
 from tests.heads.catalog import CASES, WITH_WORDS, Sample
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+every_case_of_independent_rows = pytest.mark.parametrize(
+    "case", [case for case in CASES if not case.rows_see_each_other], ids=lambda case: case.id
+)
 REDUCTIONS = [eh.Reduction.SUM, eh.Reduction.SUM_OVER_BATCH_SIZE, eh.Reduction.SUM_OVER_WEIGHTS]
 PENALTY = 0.25
 CUT = "xla, cut at run time"
@@ -184,7 +187,7 @@ def test_wrong_shapes_are_errors(case):
         head.loss(labels=labels, logits=logits, features=features)
 
 
-@every_case
+@every_case_of_independent_rows
 def test_metrics_do_not_depend_on_batching_and_reset(case):
     sample, head = case.sample(7), copy.deepcopy(case.make())
     metrics = head.update_metrics(head.metrics(), *case.sample(3, seed=1))
@@ -279,7 +282,7 @@ def test_an_estimator_trains_evaluates_predicts_and_exports(case, tmp_path):
     assert_close(outputs[eh.export.outputs.flat_key(case.key)], predictions[case.key])
 
 
-@every_case
+@every_case_of_independent_rows
 def test_the_host_function_joins_shards_and_ignores_padding(case):
     sample, head = case.sample(7), case.make()
     padded = tf.nest.map_structure(lambda array: np.concatenate([array, array[:1]]), sample)

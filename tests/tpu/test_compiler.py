@@ -21,7 +21,11 @@ every_chip = pytest.mark.parametrize("chip", CHIPS)
 
 def steps_of(case):
     options = {} if case.id == "multi_head" else {"extra_metrics": every_metric(case)}
-    smoothing = {"label_smoothing": 0.1} if case.classes and case.id != "multi_head" else {}
+    smoothing = (
+        {"label_smoothing": 0.1}
+        if case.classes and case.id not in ("multi_head", "sampled")
+        else {}
+    )
     batch = tf.nest.map_structure(tf.constant, tuple(case.sample(128)))
 
     def gradient(head, features, logits, labels):

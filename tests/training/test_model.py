@@ -33,7 +33,8 @@ def test_every_head_trains_and_predicts(case):
     np.testing.assert_allclose(predicted, case.predict(sample.logits), 1e-5, 1e-6)
 
     logs = model.train_on_batch(features, sample.labels, return_dict=True)
-    assert_holds(logs, {"loss": case.loss(sample), **case.average_losses(sample)})
+    metrics = {} if case.id == "sampled" else case.average_losses(sample)
+    assert_holds(logs, {"loss": case.loss(sample), **metrics})
     slopes = case.gradient(sample).reshape(-1, sample.logits.shape[-1])
     np.testing.assert_allclose(model.get_weights()[1], -0.1 * slopes.sum(0), atol=1e-5)
 

@@ -1,0 +1,45 @@
+"""Has Keras 3's `Embedding` read only the rows that it needs, as Keras 2's does.
+
+It reads the whole table, and picks rows from that. Once a variable has had a sparse update,
+TensorFlow answers each such read with a copy.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from estimator_heads import compat
+from estimator_heads.compat import keras_compat
+from estimator_heads.compat.patching import Function
+
+_is_asked_for = contextvars.ContextVar("reading rows", default=False)
+
+
+@contextlib.contextmanager
+def reading_only_rows() -> Iterator[None]:
+    """Turns this on for a block of an eager program. In a v1 graph it always is."""
+    token = _is_asked_for.set(True)
+    try:
+        yield
+    finally:
+        _is_asked_for.reset(token)
+
+
+def look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) -> object:
+    """The wrapper of `Embedding.call`."""
+    is_on = _is_asked_for.get() or not tf.compat.v1.executing_eagerly_outside_functions()
+    is_plain = isinstance(inputs, tf.Tensor | tf.RaggedTensor) and not getattr(
+        layer, "lora_enabled", False
+    )
+    if not (is_on and is_plain) or compat.in_xla() or keras_compat.is_inferring_shapes():
+        return call(layer, inputs)
+    table = keras_compat.tf_variable(layer.embeddings)
+
+    def rows(ids: tf.Tensor) -> tf.Tensor:
+        ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
+        from_the_start = tf.where(ids < 0, ids + table.shape[0], ids)
+        return tf.cast(tf.gather(table, from_the_start), layer.compute_dtype)
+
+    return tf.ragged.map_flat_values(rows, inputs)

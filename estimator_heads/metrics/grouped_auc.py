@@ -1,0 +1,99 @@
+"""The AUC within groups, such as users or searches, which no sum of fixed size can give."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from estimator_heads import validation
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals
+from estimator_heads.metrics.batch import Batch, Kind, Task
+
+_Vector = npt.NDArray[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedAUC(Metric):
+    """The ROC AUC within each group that has both classes, averaged by the groups' weights.
+
+    Without a weight column, a group's weight is its number of rows. The result is exact for any
+    order and batching, and NaN if no group has both classes. A multi-task head reports each task,
+    and their mean.
+
+    The rows are kept on the host: 8 bytes each, plus 12 for each task and 2 for each sliced
+    feature. A distinct string id takes some 150 bytes more. Computing the result briefly takes
+    another 100 bytes a row. It cannot run under XLA, or across several workers.
+
+    Args:
+        feature: The name of the feature that holds each row's group, as strings or integers.
+        name: The key of the result.
+        max_rows: More rows than this since the last reset are an error.
+
+    Example:
+        `BinaryClassHead(extra_metrics=[GroupedAUC("user_id")])`
+    """
+
+    feature: str
+    name: str = "grouped_auc"
+    max_rows: int = 50_000_000
+    higher_is_better = True
+    kinds = (Kind.BINARY, Kind.MULTI_TASK)
+
+    def __post_init__(self) -> None:
+        validation.words("GroupedAUC", "feature", [self.feature])
+        validation.words("GroupedAUC", "name", [self.name])
+        validation.count("GroupedAUC", "max_rows", self.max_rows, least=1)
+
+    @property
+    def required_features(self) -> tuple[str]:  # type: ignore[override]
+        return (self.feature,)
+
+    def sums(self, batch: Batch) -> Sums:
+        """There are none. A head keeps this metric's rows, and calls `of_rows` with them."""
+        return {}
+
+    def result(self, sums: Totals) -> Result:
+        return {}
+
+    def keys(self, task: Task) -> list[str]:
+        """The keys of the values that `of_rows` returns."""
+        tasks = task.names if task.kind is Kind.MULTI_TASK else None
+        return [self.name, *(f"{self.name}/{name}" for name in tasks or ())]
+
+    def of_rows(self, task: Task, rows: _Vector) -> list[float]:
+        """The results for records of `groups`, and of `logits`, `labels` and `weights` by task."""
+        columns = zip(rows["logits"].T, rows["labels"].T, rows["weights"].T, strict=True)
+        by_task = [grouped_auc(rows["groups"], *column) for column in columns]
+        defined = [value for value in by_task if not math.isnan(value)]
+        mean = sum(defined) / len(defined) if defined else math.nan
+        return [mean, *by_task] if task.kind is Kind.MULTI_TASK else [mean]
+
+
+def grouped_auc(groups: _Vector, logits: _Vector, labels: _Vector, weights: _Vector) -> float:
+    """The metric of one task. A tie counts half, and a soft label counts for both classes."""
+    if not len(groups):
+        return math.nan
+    order = np.lexsort((logits, groups))
+    groups, weights = groups[order], weights[order].astype(np.float64)
+    starts_a_group = _differs_from_the_last(groups)
+    # From here on, an entry stands for the rows of one group that have one logit.
+    ties = np.flatnonzero(starts_a_group | _differs_from_the_last(logits[order]))
+    positives = np.add.reduceat(weights * labels[order], ties)
+    negatives = np.add.reduceat(weights * (1 - labels[order]), ties)
+    firsts, group = np.flatnonzero(starts_a_group[ties]), np.cumsum(starts_a_group[ties]) - 1
+    group_positives, group_negatives = (np.add.reduceat(x, firsts) for x in (positives, negatives))
+    has_both = (group_positives > 0) & (group_negatives > 0)
+    if not has_both.any():
+        return math.nan
+    # As shares of their group, light groups lose no digits in a running sum behind heavy ones.
+    shares = negatives / np.where(has_both, group_negatives, np.inf)[group]
+    below = np.cumsum(shares) - shares
+    wins = np.add.reduceat(positives * (below - below[firsts][group] + shares / 2), firsts)
+    areas = wins[has_both] / group_positives[has_both]
+    return float(np.average(areas, weights=(group_positives + group_negatives)[has_both]))
+
+
+def _differs_from_the_last(values: _Vector) -> _Vector:
+    return np.concatenate([[True], values[1:] != values[:-1]])

@@ -1,0 +1,32 @@
+"""How often the one right answer is among the best few."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
+from estimator_heads.metrics.batch import Batch, Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class HitRate(Metric):
+    """The share of rows whose answer is among the best `k`. A tie counts as a fair draw would.
+
+    Attributes:
+        top_k: Each `k`.
+        keys: The key of the result for each.
+    """
+
+    top_k: tuple[int, ...]
+    keys: tuple[str, ...]
+    name = "hit_rate"
+    higher_is_better = True
+    kinds = (Kind.RETRIEVAL,)
+
+    def sums(self, batch: Batch) -> Sums:
+        ahead, tied = tf.split(batch.rivals, 2, 1)
+        chances = tf.clip_by_value((list(map(float, self.top_k)) - ahead) / (tied + 1), 0, 1)
+        return {"hits": batch.total(chances, axis=0), "weight": batch.weight}
+
+    def result(self, sums: Totals) -> Result:
+        return dict(zip(self.keys, tf.unstack(ratio(sums["hits"], sums["weight"])), strict=True))

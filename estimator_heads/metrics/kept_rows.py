@@ -1,0 +1,166 @@
+"""Keeps rows in the host's memory, beside a head's sums, for `GroupedAUC`."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from estimator_heads import placement, validation
+from estimator_heads.metrics.accumulator import Accumulator
+from estimator_heads.metrics.batch import Batch, Task
+from estimator_heads.metrics.grouped_auc import GroupedAUC
+from estimator_heads.metrics.layout import HeadLayout, KeptRows, Packed
+from estimator_heads.metrics.means import AverageLoss
+from estimator_heads.metrics.slicing import Slicing
+
+_Array = npt.NDArray[Any]
+
+
+class RowKeepingLayout:
+    """Adds the keys and the rows of some metrics to the layout of a head's sums."""
+
+    def __init__(
+        self,
+        owner: str,
+        task: Task,
+        sums: HeadLayout,
+        metrics: Sequence[GroupedAUC],
+        slicing: Slicing | None,
+    ) -> None:
+        self.owner, self.task, self.metrics, self.slicing = owner, task, metrics, slicing
+        self._sums, self.size = sums, sums.size
+        self.keys = [*sums.keys, *(key for metric in metrics for key in self.keys_of(metric))]
+        validation.distinct(owner, "the keys of the metrics", self.keys)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (
+            isinstance(other, RowKeepingLayout)
+            and (other._sums, other.metrics) == (self._sums, self.metrics)
+        )
+
+    def keys_of(self, metric: GroupedAUC) -> list[str]:
+        """A metric's keys for all rows, then for each slice."""
+        names = self.slicing.names.values() if self.slicing else ()
+        endings = ["", *(f"/{name}" for name in names)]
+        return [key + ending for ending in endings for key in metric.keys(self.task)]
+
+    def is_higher_better(self, key: str) -> bool | None:
+        return self._sums.is_higher_better(key) if key in self._sums.keys else True
+
+    def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
+        return self._sums.results(state)
+
+    def pack(self, batch: Batch) -> Packed:
+        segments = self.slicing.segments(batch.features) if self.slicing else ()
+        kept = []
+        for metric in self.metrics:
+            groups = batch.features[metric.feature][:, 0]
+            if groups.dtype.is_floating:  # Large ids have already been rounded into each other.
+                raise ValueError(
+                    f"{self.owner}: GroupedAUC needs strings or integers in {metric.feature!r}, "
+                    "got floats."
+                )
+            kept.append(KeptRows(groups, batch.logits, batch.labels, batch.weights, segments))
+        return self._sums.pack(batch)._replace(kept=tuple(kept))
+
+
+class RowKeepingAccumulator(Accumulator):
+    """An accumulator that also fills a `_RowStore` for each metric. Local replicas share those."""
+
+    keeps_rows = True
+
+    def __init__(self, layout: RowKeepingLayout) -> None:
+        strategy = tf.distribute.get_strategy()
+        replicas = strategy.num_replicas_in_sync
+        if replicas > 1 and replicas > len(strategy.extended.worker_devices):
+            raise ValueError(
+                f"{layout.owner}: GroupedAUC needs all rows in one process, got a strategy of "
+                "several workers. Evaluate on one of them, with a head that has the metric."
+            )
+        self._stores = [_RowStore(layout, metric) for metric in layout.metrics]
+        super().__init__(layout)
+
+    def _start_over(self, shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
+        with placement.on_the_host():
+            cleared = [tf.numpy_function(store.clear, [], tf.bool) for store in self._stores]
+        with tf.control_dependencies(cleared):
+            return tf.identity(super()._start_over(shape, dtype))
+
+    def add(self, sums: Packed | None) -> None:
+        with placement.on_the_host():
+            stored = [
+                tf.numpy_function(store.add, tf.nest.flatten(rows), tf.bool)
+                for store, rows in zip(self._stores, sums.kept if sums else (), strict=False)
+            ]
+        with tf.control_dependencies(stored):
+            super().add(sums)
+
+    def results(self) -> Mapping[str, tf.Tensor]:
+        results = dict(super().results())
+        is_invalid = tf.math.is_nan(results[AverageLoss.name])
+        for store in self._stores:
+            with placement.on_the_host():
+                values = tf.numpy_function(store.results, [is_invalid], tf.float32)
+            results |= zip(
+                store.keys, tf.unstack(tf.reshape(values, [len(store.keys)])), strict=True
+            )
+        return results
+
+
+class _RowStore:
+    """The rows of one metric, as packed records."""
+
+    def __init__(self, layout: RowKeepingLayout, metric: GroupedAUC) -> None:
+        self._layout, self._metric, self.keys = layout, metric, layout.keys_of(metric)
+        sliced_features = len(layout.slicing.features) if layout.slicing else 0
+        numbers = [(name, np.float32, (layout.task.columns,)) for name in KeptRows._fields[1:4]]
+        self._record = np.dtype(
+            [("groups", np.int64), *numbers, ("segments", np.int16, (sliced_features,))]
+        )
+        self._lock = threading.Lock()
+        self.clear()
+
+    def clear(self) -> bool:
+        with self._lock:
+            self._bytes, self._numbers_of_words = bytearray(), dict[bytes, int]()
+        return True
+
+    def add(
+        self, groups: _Array, logits: _Array, labels: _Array, weights: _Array, *segments: _Array
+    ) -> bool:
+        rows, is_kept = np.empty(len(groups), self._record), weights.any(1)
+        rows["logits"], rows["labels"], rows["weights"] = logits, labels, weights
+        rows["segments"] = np.transpose(segments)
+        with self._lock:
+            if len(self._bytes) // self._record.itemsize + is_kept.sum() > self._metric.max_rows:
+                raise ValueError(
+                    f"{self._layout.owner}: GroupedAUC keeps at most {self._metric.max_rows:,} "
+                    "rows, got more. Raise its max_rows, or evaluate a sample of the groups."
+                )
+            if groups.dtype == object:
+                numbers = self._numbers_of_words
+                groups = np.array([numbers.setdefault(word, len(numbers)) for word in groups])
+            rows["groups"] = groups
+            self._bytes += rows[is_kept].tobytes()
+        return True
+
+    def results(self, is_invalid: bool) -> _Array:
+        """The value for each of the `keys`."""
+        if is_invalid:
+            return np.full(len(self.keys), math.nan, np.float32)
+        task, slicing = self._layout.task, self._layout.slicing
+        with self._lock:
+            rows = np.frombuffer(bytes(self._bytes), self._record)
+        values = self._metric.of_rows(task, rows)
+        for column, segments in enumerate(rows["segments"].T if slicing else ()):
+            assert slicing is not None
+            order = np.argsort(segments, kind="stable")
+            # The feature's last segment holds the values that are not listed.
+            edges = np.searchsorted(segments[order], range(*slicing.starts[column : column + 2]))
+            for inside in np.split(order, edges)[1:-1]:
+                values += self._metric.of_rows(task, rows[inside])
+        return np.array(values, np.float32)

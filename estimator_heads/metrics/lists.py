@@ -1,0 +1,134 @@
+"""Metrics of ranked lists.
+
+Each is its mean over all orders of the items that tie, so a constant model scores as a random one
+does. A list with nothing relevant, which means no label above 0, is left out.
+"""
+
+import dataclasses
+import math
+
+import tensorflow as tf
+
+from estimator_heads import placement
+from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
+from estimator_heads.metrics.batch import Batch, Kind
+
+
+class _Ranking:
+    """A batch's lists in the order of their scores. Every tensor is `[rows, list]`."""
+
+    def __init__(self, batch: Batch) -> None:
+        # Padding goes last, behind even a real score of minus infinity.
+        scores = tf.where(batch.labels >= 0, tf.maximum(batch.logits, tf.float32.min), -math.inf)
+        best_first, order = tf.math.top_k(scores, tf.shape(scores)[1])
+        self.labels, self.weights = (
+            tf.gather(each, order, batch_dims=1)
+            for each in (tf.maximum(batch.labels, 0), batch.item_weights)
+        )
+        self.relevant = tf.sign(self.labels)
+        self.rank = tf.cumsum(tf.ones(tf.shape(scores)), 1)
+        # Each item ties with those from `_start` up to `_end`, itself included.
+        self._start, self._end = (
+            tf.searchsorted(-best_first, -best_first, side, placement.index_dtype(scores))
+            for side in ("left", "right")
+        )
+        self.tied = tf.cast(self._end - self._start, tf.float32)
+        self.place_in_tie = self.rank - tf.cast(self._start, tf.float32)
+
+    def sums_by_tie(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """For each item, the sum over the items that score higher, and over those that it ties."""
+        running = tf.pad(tf.cumsum(values, 1), [[0, 0], [1, 0]])
+        start, end = (tf.gather(running, at, batch_dims=1) for at in (self._start, self._end))
+        return start, end - start
+
+    def expected(self, values: tf.Tensor) -> tf.Tensor:
+        """The mean value at each rank, over all orders of the ties."""
+        return self.sums_by_tie(values)[1] / self.tied
+
+    def list_weights(self, importance: tf.Tensor) -> tf.Tensor:
+        """The mean of each list's item weights, by importance. It is 0 if nothing is relevant."""
+        return ratio(_row_sums(self.weights * importance), _row_sums(importance))
+
+
+class _MeanOverLists(Metric):
+    higher_is_better = True
+    kinds = (Kind.RANKING,)
+
+    def result(self, sums: Totals) -> Result:
+        return sums["total"] / sums["weight"]
+
+
+@dataclasses.dataclass(frozen=True)
+class NDCG(_MeanOverLists):
+    """Normalized discounted cumulative gain, as `ndcg@k` for each k and `ndcg` for whole lists."""
+
+    top_k: tuple[int, ...]
+    name = "ndcg"
+
+    def sums(self, batch: Batch) -> Sums:
+        ranking = batch.shared(_Ranking)
+        # The gain 2^label - 1 is scaled by the list's largest power, which might overflow.
+        highest = tf.reduce_max(ranking.labels, 1, keepdims=True)
+        gains = -tf.math.expm1(-math.log(2) * ranking.labels) * 2.0 ** (ranking.labels - highest)
+        weighted = gains * ranking.weights
+        discounts = math.log(2) / tf.math.log1p(ranking.rank)
+        counted = tf.cast(
+            ranking.rank[..., None] <= [*map(float, self.top_k), math.inf], tf.float32
+        )
+        found, ideal = (
+            tf.reduce_sum((each * discounts)[..., None] * counted, 1)
+            for each in (ranking.expected(weighted), tf.sort(weighted, 1, "DESCENDING"))
+        )
+        weights = ranking.list_weights(gains)
+        return {"total": batch.sum(weights * ratio(found, ideal), 0), "weight": batch.sum(weights)}
+
+    def result(self, sums: Totals) -> Result:
+        keys = [*(f"{self.name}@{k}" for k in self.top_k), self.name]
+        return dict(zip(keys, tf.unstack(super().result(sums)), strict=True))
+
+
+class MeanReciprocalRank(_MeanOverLists):
+    """One over the rank of the first relevant item."""
+
+    name = "mrr"
+
+    def sums(self, batch: Batch) -> Sums:
+        ranking, weights = batch.shared(_Ranking), batch.shared(_weights_by_relevance)
+        _, relevant_in_tie = batch.shared(_relevant_by_tie)
+        # This is the chance of a relevant item at a rank, given that none came earlier.
+        chance = tf.minimum(relevant_in_tie / (ranking.tied - ranking.place_in_tie + 1), 1)
+        is_first = chance * tf.math.cumprod(1 - chance, 1, exclusive=True)
+        reciprocal_ranks = _row_sums(is_first / ranking.rank)
+        return {"total": batch.sum(weights * reciprocal_ranks), "weight": batch.sum(weights)}
+
+
+class MeanAveragePrecision(_MeanOverLists):
+    """The mean over a list's relevant items of the precision at their rank."""
+
+    name = "map"
+
+    def sums(self, batch: Batch) -> Sums:
+        ranking, weights = batch.shared(_Ranking), batch.shared(_weights_by_relevance)
+        relevant_above, relevant_in_tie = batch.shared(_relevant_by_tie)
+        # If a rank holds a relevant item, the tie's other relevant ones are spread over the rest.
+        density = ratio(relevant_in_tie - 1, ranking.tied - 1)
+        precisions = (relevant_above + 1 + (ranking.place_in_tie - 1) * density) / ranking.rank
+        importance = ranking.relevant * ranking.weights
+        averages = ratio(
+            _row_sums(ranking.expected(importance) * precisions), _row_sums(importance)
+        )
+        return {"total": batch.sum(weights * averages), "weight": batch.sum(weights)}
+
+
+def _relevant_by_tie(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+    ranking = batch.shared(_Ranking)
+    return ranking.sums_by_tie(ranking.relevant)
+
+
+def _weights_by_relevance(batch: Batch) -> tf.Tensor:
+    ranking = batch.shared(_Ranking)
+    return ranking.list_weights(ranking.relevant)
+
+
+def _row_sums(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values, 1, keepdims=True)

@@ -1,0 +1,105 @@
+"""Updates only the rows of a table that a batch has looked up, where that changes no number."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.compat import keras_compat, keras_optimizers
+from estimator_heads.compat.patching import Function, replaced
+from estimator_heads.type_aliases import Gradient, GradientPairs, Optimizer, Variable
+
+_LARGE_TABLE = 4_000_000  # A pass over this many numbers takes longer than a small model's step.
+_SETTINGS_FOR_EVERY_ROW = (
+    "weight_decay",
+    "use_ema",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+)
+
+
+@contextlib.contextmanager
+def in_keras_3(optimizer: Optimizer) -> Iterator[None]:
+    """Gives SGD and Adagrad the sparse updates that they had in Keras 2, for a block."""
+    with contextlib.ExitStack() as stack:
+        for each in filter(_leaves_other_rows_alone, _parts(optimizer)):
+            update = functools.partial(_update_step, each, each.update_step)
+            stack.enter_context(replaced(each, "update_step", update))
+        yield
+
+
+def warn_of_dense_updates(optimizer: Optimizer, pairs: GradientPairs) -> None:
+    """Warns if a step will pass over all of a large table, of which it has read a few rows."""
+    if tf.executing_eagerly():  # The warning would come with every step.
+        return
+    for gradient, variable in pairs:
+        is_large = (
+            isinstance(gradient, tf.IndexedSlices) and math.prod(variable.shape) >= _LARGE_TABLE
+        )
+        if is_large and (cause := _why_every_row(optimizer, variable)):
+            validation.warn(
+                f"Each step will update all {variable.shape[0]:,} rows of "
+                f"{keras_compat.variable_name(variable)!r}, because of {cause}. That is slow. "
+                "Plain SGD and Adagrad update only the rows that were looked up; a dict of "
+                "optimizers can give one of them to the table alone."
+            )
+
+
+def _why_every_row(optimizer: Optimizer, variable: Variable) -> str | None:
+    inner = keras_optimizers.inner(optimizer)
+    is_scaled = inner is not optimizer
+    if hasattr(inner, "optimizer_of"):
+        inner = inner.optimizer_of(variable)
+    name = type(inner).__name__
+    if not hasattr(inner, "update_step"):  # These older kinds have sparse kernels, bar Adam.
+        return name if name.removesuffix("Optimizer") in ("Adam", "Nadam") else None
+    if not _leaves_other_rows_alone(inner):
+        return f"{name}'s momentum" if _rule(inner) == "SGD" else name
+    if keras_compat.is_keras_3(optimizer) and is_scaled:
+        return "the loss scale"
+    if getattr(variable, "constraint", None) is not None:
+        return "its constraint"
+    return next(
+        (f"{name}'s {key}" for key in _SETTINGS_FOR_EVERY_ROW if getattr(inner, key, None)), None
+    )
+
+
+def _parts(optimizer: Optimizer) -> list[Optimizer]:
+    inner = keras_optimizers.inner(optimizer)
+    return list(getattr(inner, "optimizers", [inner]))
+
+
+def _rule(optimizer: Optimizer) -> str | None:
+    """The name of the Keras class whose `update_step` an optimizer has."""
+    method = type(optimizer).update_step
+    is_built_in = method.__module__.partition(".")[0] in ("keras", "tf_keras")
+    return str(method.__qualname__.partition(".")[0]) if is_built_in else None
+
+
+def _leaves_other_rows_alone(optimizer: Optimizer) -> bool:
+    rule = _rule(optimizer)
+    return rule == "Adagrad" or (rule == "SGD" and not optimizer.momentum)
+
+
+def _update_step(
+    optimizer: Optimizer,
+    dense_step: Function,
+    gradient: Gradient,
+    variable: tf.Variable,
+    learning_rate: tf.Tensor,
+) -> None:
+    if not isinstance(gradient, tf.IndexedSlices):
+        dense_step(gradient, variable, learning_rate)
+        return
+    ids, rows = gradient.indices, tf.cast(gradient.values, variable.dtype)
+    if _rule(optimizer) == "Adagrad":
+        ids, places = tf.unique(ids)  # It is the sum of an id's gradients that is squared.
+        rows = tf.math.unsorted_segment_sum(rows, places, tf.size(ids))
+        squares = keras_optimizers.adagrad_accumulator(optimizer, variable)
+        totals = tf.gather(squares, ids) + tf.square(rows)
+        squares.scatter_update(tf.IndexedSlices(totals, ids))
+        rows /= tf.sqrt(totals + optimizer.epsilon)
+    variable.scatter_sub(tf.IndexedSlices(rows * tf.cast(learning_rate, variable.dtype), ids))

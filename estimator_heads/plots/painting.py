@@ -1,0 +1,106 @@
+"""Draws one panel on Matplotlib's axes."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from estimator_heads.metrics import curves
+from estimator_heads.plots.panels import Confusion, Curves, Panel, Slices
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_LINES, _MOST_SLICES, _MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 10, 24, 30, 8
+_LONGEST_NAME = 28
+_GUIDE = "0.6"
+_CURVE_TEXTS = {
+    curves.ROC: ("ROC", "false positive rate", "true positive rate"),
+    curves.PRECISION_RECALL: ("Precision and recall", "recall", "precision"),
+    curves.CALIBRATION: ("Calibration", "predicted probability", "share of positives"),
+}
+
+
+def paint(axes: "Axes", panel: Panel) -> None:
+    match panel:
+        case Curves():
+            _paint_curves(axes, panel)
+        case Confusion():
+            _paint_confusion(axes, panel)
+        case Slices():
+            _paint_slices(axes, panel)
+
+
+def _paint_curves(axes: "Axes", panel: Curves) -> None:
+    title, across, up = _CURVE_TEXTS[panel.key]
+    names, is_calibration = list(panel.lines)[:_MOST_LINES], panel.key == curves.CALIBRATION
+    style = "o-" if is_calibration else "-"
+    lines = [axes.plot(*panel.lines[name][:, :2].T, style, markersize=3)[0] for name in names]
+    # Rare events have all their probabilities near 0.
+    points = np.concatenate([panel.lines[name][:, :2].ravel() for name in names])
+    top = (np.nan_to_num(points).max() or 1) if is_calibration else 1
+    if panel.key != curves.PRECISION_RECALL:
+        axes.plot([0, top], [0, top], "--", color=_GUIDE, linewidth=1, zorder=0)
+    limits = (-0.02 * top, 1.04 * top)
+    title += _part_shown("first", len(names), len(panel.lines))
+    axes.set(title=title, xlabel=across, ylabel=up, xlim=limits, ylim=limits)
+    if names != [""]:
+        # Matplotlib would leave out a label that starts with an underscore.
+        legend = axes.legend(lines, ["name"] * len(names), frameon=False)
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(_shown(name))
+
+
+def _paint_confusion(axes: "Axes", panel: Confusion) -> None:
+    """Shades a cell by its share of the true class, so that rare classes can be read too."""
+    matrix, count = panel.matrix, len(panel.classes)
+    shares = matrix / np.maximum(matrix.sum(1, keepdims=True), np.finfo(np.float32).tiny)
+    axes.imshow(shares, "Blues", vmin=0, vmax=1, aspect="auto")
+    axes.set(title=_shown(panel.key, 44), xlabel="predicted class", ylabel="true class")
+    if count <= _MOST_NAMED_CLASSES:
+        names, size = list(map(_shown, panel.classes)), min(9, 200 / count)
+        axes.set_xticks(range(count), names, rotation=45, ha="right", fontsize=size)
+        axes.set_yticks(range(count), names, fontsize=size)
+    if count <= _MOST_NUMBERED_CLASSES:
+        for (row, column), weight in np.ndenumerate(matrix):
+            color = "white" if shares[row, column] > 0.6 else "black"
+            text = f"{weight:,.0f}" if weight >= 100 else f"{weight:.3g}"
+            axes.text(
+                column,
+                row,
+                text,
+                ha="center",
+                va="center",
+                color=color,
+                fontsize=min(9, 45 / count),
+            )
+
+
+def _paint_slices(axes: "Axes", panel: Slices) -> None:
+    largest = np.argsort(np.negative(panel.rows), kind="stable")[:_MOST_SLICES]
+    places, values = np.arange(len(largest)), np.take(panel.values, largest)
+    axes.axvline(panel.overall, linestyle="--", color=_GUIDE, linewidth=1)
+    axes.plot(values, places, "o")
+    labels = [f"{_shown(panel.names[i])} ({panel.rows[i]:,.0f})" for i in largest]
+    axes.set_yticks(places, labels, fontsize=min(9, 180 / len(places)))
+    for place in places[np.isnan(values)]:
+        axes.text(
+            0.02, place, "undefined", transform=axes.get_yaxis_transform(), va="center", color="0.4"
+        )
+    axes.grid(axis="y", color="0.92")
+    axes.locator_params("x", nbins=5)
+    axes.set(
+        title=_shown(panel.key, 44) + _part_shown("largest", len(largest), len(panel.names)),
+        xlabel=f"all rows: {panel.overall:.4g}",
+        ylabel="slice (rows)",
+        ylim=(len(largest) - 0.5, -0.5),
+    )
+
+
+def _part_shown(which: str, shown: int, total: int) -> str:
+    return "" if shown == total else f"\n{which} {shown} of {total:,}"
+
+
+def _shown(name: str, longest: int = _LONGEST_NAME) -> str:
+    """A name on one line. A long one loses its middle, since names tend to differ at the ends."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name) or '""'
+    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"

@@ -1,0 +1,56 @@
+"""Gathers the candidates of a whole batch, from all its towers, replicas or shards."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from estimator_heads.distribute import joining, replicas
+from estimator_heads.heads.core.batches import Rows
+
+UNKNOWN_ID = -(2**63)
+"""The id of a candidate that is the same as no other."""
+
+_MOST_ROWS = 2**20  # No device holds a square of scores of this size.
+
+
+class Pool(NamedTuple):
+    """The candidates that this copy's queries choose from.
+
+    Attributes:
+        embeddings: `[candidates, dimension]`.
+        log_probabilities: `[candidates]`.
+        is_own: `[rows, candidates]`, true at each query's right answer.
+        is_wrong: Likewise, at each candidate that is neither masked nor a duplicate of that.
+    """
+
+    embeddings: tf.Tensor
+    log_probabilities: tf.Tensor
+    is_own: tf.Tensor
+    is_wrong: tf.Tensor
+
+    def rivals(self, scores: tf.Tensor) -> tf.Tensor:
+        """`Batch.rivals`, from scores `[rows, candidates]`."""
+        own = tf.reduce_sum(tf.where(self.is_own, scores, 0.0), 1, keepdims=True)
+        kinds = [self.is_wrong & (scores > own), self.is_wrong & tf.equal(scores, own)]
+        return tf.stack([tf.reduce_sum(tf.cast(kind, tf.float32), 1) for kind in kinds], 1)
+
+
+def candidates_for(rows: Rows, embeddings: tf.Tensor) -> Pool:
+    """The pool, from this copy's rows. Their `loss_feature` is the sampling probability."""
+    copy, shape = replicas.current(), tf.shape(rows.labels)
+    is_real = tf.ones(shape) if rows.masked is None else tf.cast(~rows.masked, tf.float32)
+    logs = tf.zeros(shape) if rows.loss_feature is None else tf.math.log(rows.loss_feature)
+    # A program that has called `whole_batch` itself gives each copy all the rows.
+    is_joined = joining.comes_from_joins_alone(embeddings) and not copy.has_own_rows(embeddings)
+    # A row's tag finds it again among the rows of all copies, however those were divided.
+    tags = (
+        tf.cast(tf.range(shape[0]), tf.int64)[:, None] + tf.cast(copy.index, tf.int64) * _MOST_ROWS
+    )
+    floats, integers = tf.concat([embeddings, logs, is_real], 1), tf.concat([tags, rows.labels], 1)
+    if not is_joined:
+        with joining.unmarked():
+            floats, integers = copy.join(floats), copy.join(integers)
+    is_own = tf.equal(tags, integers[:, 0])
+    is_a_duplicate = tf.equal(rows.labels, integers[:, 1]) & tf.not_equal(rows.labels, UNKNOWN_ID)
+    is_wrong = (floats[:, -1] > 0) & ~is_own & ~is_a_duplicate
+    return Pool(floats[:, :-2], floats[:, -2], is_own, is_wrong)

@@ -1,0 +1,102 @@
+"""Everything that one head reports: its metrics, their slices, and the features that those read."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from estimator_heads import compat, validation
+from estimator_heads.heads.core import tensors, weights
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.metrics.accumulator import Accumulator
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.grouped_auc import GroupedAUC
+from estimator_heads.metrics.kept_rows import RowKeepingAccumulator, RowKeepingLayout
+from estimator_heads.metrics.layout import HeadLayout, Packed, layout_of
+from estimator_heads.metrics.means import AverageLoss, RowCount
+from estimator_heads.metrics.sliced_layout import SlicedLayout
+from estimator_heads.metrics.slicing import Slicing
+from estimator_heads.type_aliases import Features
+
+_Tensors = Mapping[str, tf.Tensor]
+
+
+@dataclasses.dataclass
+class MetricSet:
+    """Turns a head's checked batches into sums, and makes the state that those are added to."""
+
+    owner: str
+    task: Task
+    logits_dimension: int
+    metrics: Sequence[Metric]
+    slicing: Slicing | None
+
+    @functools.cached_property
+    def feature_names(self) -> tuple[str, ...]:
+        """The features that the metrics require, and those that they are sliced by."""
+        names = [
+            name
+            for metric in self.metrics
+            for name in validation.words(
+                type(metric).__name__, "required_features", metric.required_features
+            )
+        ]
+        return tuple(dict.fromkeys([*names, *(self.slicing.features if self.slicing else ())]))
+
+    @functools.cached_property
+    def layout(self) -> HeadLayout:
+        summed = [AverageLoss(), *(m for m in self.metrics if not isinstance(m, GroupedAUC))]
+        summed += [RowCount()] if self.slicing else []
+        try:
+            plain = layout_of(self.task, self.logits_dimension, summed)
+            sums: HeadLayout = SlicedLayout(plain, self.slicing) if self.slicing else plain
+        except ValueError as error:
+            raise ValueError(f"{self.owner}: {error}.") from error
+        if grouped := [metric for metric in self.metrics if isinstance(metric, GroupedAUC)]:
+            return RowKeepingLayout(self.owner, self.task, sums, grouped, self.slicing)
+        return sums
+
+    def new_accumulator(self) -> Accumulator:
+        if isinstance(self.layout, RowKeepingLayout):
+            return RowKeepingAccumulator(self.layout)
+        return Accumulator(self.layout)
+
+    def read_features(self, features: Features) -> dict[str, tf.Tensor]:
+        """The `feature_names` as dense tensors."""
+        return {
+            name: weights.feature(self.owner, "required feature", name, features, densify=True)
+            for name in self.feature_names
+        }
+
+    def pack(self, batch: Batch, logits: tf.Tensor, features: _Tensors) -> Packed:
+        """The sums of a batch. `logits` still has all its axes, as the `features` do."""
+        if isinstance(self.layout, RowKeepingLayout) and compat.in_xla():
+            raise ValueError(
+                f"{self.owner}: GroupedAUC keeps rows on the host, which XLA and TPUs cannot do. "
+                "Evaluate without jit_compile or with eval_on_tpu=False, or report slices instead."
+            )
+        if features:
+            rows = batch.logits if self.task.kind is Kind.RANKING else logits
+            batch = dataclasses.replace(batch, features=self._columns(batch, rows, features))
+        return self.layout.pack(batch)
+
+    def _columns(self, batch: Batch, logits: tf.Tensor, features: _Tensors) -> _Tensors:
+        """Each feature as `[rows, 1]`."""
+        checks, columns = Checks(self.owner), {}
+        masked = tf.reduce_all(tf.equal(batch.weights, 0.0), 1, keepdims=True)
+        for name, values in features.items():
+            argument = f"the required feature {name!r}"
+            if values.dtype == tf.string and compat.in_xla():
+                raise checks.error(f"XLA and TPUs have no strings, so {argument} must be numbers")
+            if values.dtype.is_floating or values.dtype.is_integer:
+                values = tf.cast(values, tf.float32 if values.dtype.is_floating else tf.int64)
+            if values.shape.rank == 1 and (logits.shape.rank or 0) > 2:
+                # One value for a whole sequence, such as a user's id, belongs to each of its steps.
+                values = tf.repeat(values, tf.reduce_prod(tf.shape(logits)[1:-1]))
+                column = tensors.aligned(argument, values, batch.logits, [1], checks)
+            else:
+                column = tensors.aligned(argument, values, logits, [1], checks)
+            columns[name] = tensors.zeroed(column, masked)
+        return columns

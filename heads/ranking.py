@@ -1,0 +1,147 @@
+"""The order of the items in a list, from a score for each."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.heads.core import arguments, checks, list_losses, lists, weights
+from estimator_heads.heads.core.aliases import Logits, Predictions, WeightColumn, Weights
+from estimator_heads.heads.core.batches import Inputs
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.single import SingleHead
+from estimator_heads.metrics.base import Metric, ratio
+from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.lists import NDCG, MeanAveragePrecision, MeanReciprocalRank
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Features, Labels
+
+
+class RankingHead(SingleHead):
+    """Learns to put the more relevant items of a list first.
+
+    Logits are scores, and labels are grades of relevance. Both are `[batch, list]` or
+    `[batch, list, 1]`, dense, ragged or sparse. A negative label marks padding. A list with no
+    label above 0 has no loss, and is left out of the metrics: `ndcg@k`, `ndcg`, `mrr` and `map`.
+
+    It predicts the `scores`, and in `order` the items' positions, best first: both `[batch, list]`.
+
+    Args:
+        loss: `"softmax"`, `"pairwise_logistic"` or `"list_mle"`, summed over a list's items. The
+            last two take memory for each pair of items.
+        top_k: Each `k` at which to report NDCG.
+        weight_column: The name of a feature of weights, or a numeric column: `[batch]` for lists,
+            or `[batch, list]` for items. An item of weight 0 is padding.
+        loss_reduction: How the lists' weighted losses become one number: a `Reduction`.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+
+    Example:
+        `RankingHead("pairwise_logistic", top_k=[1, 10])`
+    """
+
+    _reads_step_mask = False
+
+    def __init__(
+        self,
+        loss: str = "softmax",
+        top_k: int | Sequence[int] = (1, 5, 10),
+        *,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        name: str | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
+    ) -> None:
+        owner = checks.owner(type(self), name)
+        # TensorFlow Ranking's names for the losses have this ending.
+        loss = loss.removesuffix("_loss") if isinstance(loss, str) else loss
+        self._list_loss = list_losses.BY_NAME[
+            validation.choice(owner, "loss", loss, list_losses.BY_NAME)
+        ]
+        self._top_k = arguments.cutoffs(owner, top_k)
+        super().__init__(
+            Task(Kind.RANKING, 1),
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+            slices=slices,
+        )
+
+    def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Each item's term of its list's loss. Here all three tensors are `[rows, list]`."""
+        return self._list_loss(labels, logits)
+
+    def dense_logits(self, logits: Logits) -> tf.Tensor:
+        scores = lists.padded_for_all_copies(lists.as_lists(self._owner, "logits", logits))
+        return lists.with_last_axis(self._owner, scores)
+
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor:
+        return lists.padded(lists.as_lists(self._owner, "labels", labels), lists.PADDING)
+
+    def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        scores = logits[..., 0]
+        _, order = tf.math.top_k(scores, tf.shape(scores)[1])
+        return {"scores": scores, "order": tf.cast(order, tf.int64)}
+
+    def own_metrics(self) -> list[Metric]:
+        return [NDCG(self._top_k), MeanReciprocalRank(), MeanAveragePrecision()]
+
+    def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
+        owner = self._owner
+        scores, grades = (
+            lists.as_lists(owner, "logits", logits),
+            lists.as_lists(owner, "labels", labels),
+        )
+        width = None
+        if not (isinstance(scores, tf.Tensor) and isinstance(grades, tf.Tensor)):
+            width = lists.width_of([scores, grades])
+
+        def padded_weights(argument: str, value: Labels) -> tf.Tensor:
+            given = lists.as_lists(owner, argument, value)
+            if isinstance(given, tf.Tensor):
+                return given
+            return lists.padded(given, math.nan, lists.width_of([scores, grades, given]))
+
+        keys = {weights.column_key(self.weight_column), weights.SAMPLE_WEIGHT}
+        if isinstance(features, Mapping):
+            features = {
+                k: padded_weights("weights", v) if k in keys else v for k, v in features.items()
+            }
+        return Inputs(
+            lists.with_last_axis(owner, lists.padded(scores, -math.inf, width)),
+            lists.padded(grades, lists.PADDING, width),
+            weights.column_weights(owner, self.weight_column, features),
+            weights.optional_feature(owner, weights.SAMPLE_WEIGHT, features),
+        )
+
+    def _checked_batch(self, inputs: Inputs, features: Features) -> Batch:
+        checks = Checks(self._owner)
+        labels, scores, item_weights = lists.checked_items(inputs, checks)
+        with checks.after_assertions():
+            terms = self.unreduced_loss(labels, scores)
+        relevance = tf.maximum(labels, 0)
+        list_weights = ratio(_row_sums(item_weights * relevance), _row_sums(relevance))
+        # The last term is 0, unless a score is NaN that no term of the loss has read.
+        losses = _row_sums(item_weights * terms * tf.sign(list_weights) + 0 * scores)
+        return Batch(
+            self.task,
+            labels,
+            scores,
+            list_weights,
+            checks.nan_if_invalid(losses),
+            list_weights,
+            self.activation,
+            item_weights=item_weights,
+        )
+
+
+def _row_sums(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(values, 1, keepdims=True)

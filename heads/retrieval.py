@@ -1,0 +1,203 @@
+"""Which candidate goes with a query, from an embedding of each."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_heads import compat, lookup, placement, validation
+from estimator_heads.heads.core import arguments, checks, in_batch, softmax, tensors, weights
+from estimator_heads.heads.core.aliases import (
+    Logits,
+    PredictionKey,
+    Predictions,
+    WeightColumn,
+    Weights,
+)
+from estimator_heads.heads.core.batches import Inputs, Rows, Scores
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.list_losses import RULED_OUT
+from estimator_heads.heads.core.single import SingleHead
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Kind, Task
+from estimator_heads.metrics.hits import HitRate
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.specs.modes import Reduction
+from estimator_heads.type_aliases import Features, Labels
+
+_SIDES = ("query", "candidate")
+
+
+class RetrievalHead(SingleHead):
+    """Trains a two-tower model: each query must pick its own candidate from all in the batch.
+
+    The batch is that of all towers, replicas or TPU shards together. Logits are
+    `{"query": ..., "candidate": ...}`, each `[batch, embedding_dimension]`, or that pair, or the
+    two side by side in one tensor. Labels are the candidates' ids, strings or integers `[batch]`:
+    another row with the same id is then not counted as a wrong answer. They may be `None`.
+
+    It predicts `query_embedding`, `candidate_embedding` and their dot product, `scores`. Given
+    only one side by name, it predicts that embedding. `recall@k` is among the batch's candidates.
+
+    Args:
+        embedding_dimension: The width of each embedding.
+        temperature: The loss divides the dot products by this.
+        top_k: Each `k` at which to report recall.
+        sampling_probability_column: The name of a feature that holds how likely each row's
+            candidate is to be drawn. The loss subtracts its logarithm, so that popular candidates
+            are not held back for being common among the wrong answers.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row, both
+            as a query and as a candidate.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+
+    Example:
+        `RetrievalHead(32, temperature=0.05, sampling_probability_column="item_frequency")`
+    """
+
+    def __init__(
+        self,
+        embedding_dimension: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int | Sequence[int] = (1, 5, 10),
+        sampling_probability_column: str | None = None,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        name: str | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
+    ) -> None:
+        owner = checks.owner(type(self), name)
+        self._dimension = validation.count(owner, "embedding_dimension", embedding_dimension, 1)
+        self._temperature = validation.number(
+            owner, "temperature", temperature, "finite and above 0", lambda t: 0 < t < math.inf
+        )
+        self._top_k = arguments.cutoffs(owner, top_k)
+        columns = [] if sampling_probability_column is None else [sampling_probability_column]
+        self._probability_keys = validation.words(owner, "sampling_probability_column", columns)
+        super().__init__(
+            Task(Kind.RETRIEVAL, 1),
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            name=name,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+            slices=slices,
+        )
+
+    @property
+    def logits_dimension(self) -> int:
+        return 2 * self._dimension
+
+    def dense_logits(self, logits: Logits) -> tf.Tensor:
+        sides = _as_pair(self._owner, logits)
+        if sides is None:
+            return super().dense_logits(logits)
+        return tf.concat([self._embedding(side) for side in sides], -1)
+
+    def _embedding(self, side: Logits) -> tf.Tensor:
+        with checks.as_value_errors(self._owner):
+            return tensors.read_logits(side, self._dimension, Checks(self._owner))
+
+    def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor | None:
+        if labels is None:
+            return None
+        ids = tensors.as_tensor(self._owner, "labels", labels)
+        if ids.dtype != tf.string:
+            return ids
+        if compat.in_xla():
+            raise ValueError(
+                f"{self._owner}: XLA and TPUs have no strings, so labels must be integers. "
+                "Call head.encode_labels(labels) in the input pipeline."
+            )
+        with placement.on_the_host():
+            return lookup.as_keys(ids)
+
+    def read_labels(
+        self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor:
+        ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
+        if not ids.dtype.is_floating:
+            return tf.cast(ids, tf.int64)
+        # From here on, a float may stand for any of several ids.
+        limit = 2 ** (np.finfo(np.float64 if ids.dtype == tf.float64 else np.float32).nmant + 1)
+        is_exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < float(limit))
+        checks.require(is_exact, ids, f"labels must be integers, or whole floats below {limit:,}")
+        return tf.cast(ids, tf.int64)
+
+    def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """The loss from one-hot labels and scores, both `[rows, candidates of the whole batch]`."""
+        return softmax.cross_entropy(labels, logits)
+
+    def predictions(
+        self, logits: Logits, keys: Sequence[PredictionKey] | None = None
+    ) -> Predictions:
+        if isinstance(logits, Mapping) and logits.keys() < set(_SIDES) and logits:
+            alone = {f"{side}_embedding": self._embedding(logits[side]) for side in logits}
+            return checks.chosen(self._owner, alone, keys)
+        return super().predictions(logits, keys)
+
+    def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        query, candidate = tf.split(logits, 2, -1)
+        scores = self.activation(logits)
+        return {"query_embedding": query, "candidate_embedding": candidate, "scores": scores}
+
+    def activation(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.multiply(*tf.split(logits, 2, -1)), -1, keepdims=True)
+
+    def own_metrics(self) -> list[Metric]:
+        return (
+            [HitRate(self._top_k, tuple(f"recall@{k}" for k in self._top_k))] if self._top_k else []
+        )
+
+    @property
+    def _head_only_features(self) -> tuple[str, ...]:
+        return (*super()._head_only_features, *self._probability_keys)
+
+    def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
+        logits, ids = self.dense_logits(logits), self.encode_labels(labels)
+        if ids is None:
+            ids = tf.fill(tf.shape(logits)[:-1], tf.constant(in_batch.UNKNOWN_ID, tf.int64))
+        inputs = super()._inputs(features, logits, ids)
+        for key in self._probability_keys:
+            given = weights.feature(self._owner, "sampling_probability_column", key, features)
+            inputs = inputs._replace(loss_feature=tensors.as_floats(self._owner, repr(key), given))
+        return inputs
+
+    def _read_loss_feature(
+        self, values: tf.Tensor | None, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor | None:
+        if values is None:
+            return None
+        chances = tensors.aligned("sampling probabilities", values, logits, [1], checks)
+        chances = chances if masked is None else tf.where(masked, 1.0, chances)
+        expected = "sampling probabilities must be above 0 and at most 1"
+        checks.require((chances > 0) & (chances <= 1), chances, expected)
+        return chances
+
+    def _score(self, rows: Rows) -> Scores:
+        queries, embeddings = tf.split(rows.logits, 2, 1)
+        pool = in_batch.candidates_for(rows, embeddings)
+        products = tf.matmul(queries, pool.embeddings, transpose_b=True)
+        scores = products / self._temperature - pool.log_probabilities
+        scores = tf.where(pool.is_own | pool.is_wrong, scores, RULED_OUT)
+        losses = self.unreduced_loss(tf.cast(pool.is_own, tf.float32), scores)
+        return Scores(losses, pool.rivals(products))
+
+
+def _as_pair(owner: str, logits: Logits) -> Sequence[Logits] | None:
+    """The queries and the candidates, unless they came side by side."""
+    if isinstance(logits, Mapping):
+        if set(logits) != set(_SIDES):
+            raise ValueError(f"{owner}: logits must have the keys {_SIDES}, got {list(logits)}.")
+        return [logits[side] for side in _SIDES]
+    if not isinstance(logits, list | tuple) or len(logits) != 2:
+        return None
+    # A nested list may also have two rows.
+    return logits if all(tf.is_tensor(side) or np.ndim(side) > 1 for side in logits) else None

@@ -1,0 +1,170 @@
+"""One class out of very many, without a logit for each."""
+
+import copy
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from estimator_heads import validation
+from estimator_heads.heads.core import arguments, checks, sampling, tensors
+from estimator_heads.heads.core.aliases import Predictions, WeightColumn, Words
+from estimator_heads.heads.core.batches import Rows, Scores
+from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.class_table import ClassTable
+from estimator_heads.heads.core.classifier import Classifier
+from estimator_heads.heads.core.list_losses import RULED_OUT
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.batch import Kind
+from estimator_heads.metrics.hits import HitRate
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.specs.modes import ModeKeys, Reduction
+from estimator_heads.type_aliases import TensorLike, Variable
+
+
+class SampledSoftmaxHead(Classifier):
+    """Classifies into very many classes. Training compares the label with a sample of the others.
+
+    The head is given the last layer's inputs as its logits, `[batch, ..., dimension]`, and applies
+    that layer itself. Labels are ids or words, `[batch, ...]` or `[batch, ..., 1]`.
+
+    Only `mode=ModeKeys.TRAIN` samples, and its gradients are sparse. Any other loss, `accuracy`,
+    `top_<k>_accuracy` and the predictions are exact, and take 4,096 classes at a time. It predicts
+    what `MultiClassHead(top_k=...)` does.
+
+    Args:
+        weights: A variable `[classes, dimension]`, which may be partitioned or an embedding's.
+        biases: A variable `[classes]`, or `None`.
+        n_samples: How many classes a step draws. The rows share them.
+        top_k: How many classes to predict for each row. Defaults to 5, or to all if fewer.
+        sampler: `"uniform"`, or `"log_uniform"` if the ids are in order of falling frequency.
+        label_vocabulary: The name of each class.
+        weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
+        loss_reduction: How the weighted losses become one number: a `Reduction`.
+        name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        extra_metrics: `eh.metrics` objects to report beside the head's own.
+        forward_features: Names of features, such as row ids, to add to predictions and exports.
+        slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+
+    Example:
+        `SampledSoftmaxHead(tf.compat.v1.get_variable("items", [1_000_000, 64]), n_samples=1024)`
+    """
+
+    _cannot_be_traced = (
+        True  # A trace would freeze weights that are tensors, and hide them from a tape.
+    )
+    _trains_without_metrics = True
+    _samples = False
+
+    def __init__(
+        self,
+        weights: Variable | TensorLike,
+        biases: Variable | TensorLike | None = None,
+        n_samples: int = 1024,
+        *,
+        top_k: int | None = None,
+        sampler: str = "uniform",
+        label_vocabulary: Words | None = None,
+        weight_column: WeightColumn | None = None,
+        loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        name: str | None = None,
+        extra_metrics: Sequence[Metric] | None = None,
+        forward_features: Sequence[str] | None = None,
+        slices: Slices | None = None,
+    ) -> None:
+        owner = checks.owner(type(self), name)
+        classes, self._dimension = _table_shape(owner, weights, biases)
+        self._table = ClassTable(weights, biases, classes)
+        self._n_samples = validation.count(owner, "n_samples", n_samples, 1)
+        self._sampler = validation.choice(owner, "sampler", sampler, sampling.SAMPLERS)
+        self._top_k = arguments.top_k(owner, top_k, classes) or min(5, classes)
+        super().__init__(
+            Kind.RETRIEVAL,
+            classes,
+            label_vocabulary,
+            name,
+            weight_column=weight_column,
+            loss_reduction=loss_reduction,
+            extra_metrics=extra_metrics,
+            forward_features=forward_features,
+            slices=slices,
+        )
+
+    @property
+    def logits_dimension(self) -> int:
+        return self._dimension
+
+    def read_numbers(
+        self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
+    ) -> tf.Tensor:
+        ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
+        return tensors.class_ids(ids, self.task.classes, checks)
+
+    def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """The sampled loss. A drawn class counts for as many as it stands for, bar the label."""
+        drawn, log_counts = sampling.draw(self._sampler, self._n_samples, self.task.classes)
+        wrong = tf.where(
+            tf.equal(labels, drawn), RULED_OUT, self._table.logits(logits, drawn) - log_counts
+        )
+        right = self._table.own_logits(logits, labels)
+        return -tf.nn.log_softmax(tf.concat([right, wrong], 1))[:, :1]
+
+    def activation(self, logits: tf.Tensor) -> tf.Tensor:
+        """All probabilities, `[rows, classes]`. Only a user's metric would ask for them."""
+        return tf.nn.softmax(self._table.logits(logits, tf.range(self.task.classes)))
+
+    def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
+        summary = self._table.summary(tensors.as_rows(logits, self._dimension), self._top_k)
+        ids = tensors.shaped_like(summary.ids, logits)
+        probabilities = tensors.shaped_like(tf.exp(summary.best - summary.log_total), logits)
+        return {
+            "class_ids": ids[..., :1],
+            "top_k_class_ids": ids,
+            "top_k_probabilities": probabilities,
+        }
+
+    def own_metrics(self) -> list[Metric]:
+        keys = {self._top_k: f"top_{self._top_k}_accuracy", 1: "accuracy"}
+        return [HitRate(tuple(keys), tuple(keys.values()))]
+
+    @property
+    def _variables(self) -> tuple[Variable, ...]:
+        given = (self._table.weights, self._table.biases)
+        return tuple(each for each in given if hasattr(each, "trainable"))
+
+    def _score(self, rows: Rows) -> Scores:
+        if self._samples:
+            return Scores(self.unreduced_loss(rows.labels, rows.logits))
+        summary = self._table.summary(rows.logits, self._top_k)
+        losses = summary.log_total - self._table.own_logits(rows.logits, rows.labels)
+        is_ahead = tf.math.cumprod(tf.cast(tf.not_equal(summary.ids, rows.labels), tf.float32), 1)
+        # No class ties with the label, since the lower id wins, as it does in the predictions.
+        return Scores(losses, tf.reduce_sum(is_ahead, 1, keepdims=True) * [1.0, 0.0])
+
+    def _in_mode(self, mode: str | None) -> "SampledSoftmaxHead":
+        is_worth_it = self._n_samples < self.task.classes
+        return self._sampling_twin if mode == ModeKeys.TRAIN and is_worth_it else self
+
+    @functools.cached_property
+    def _sampling_twin(self) -> "SampledSoftmaxHead":
+        twin = copy.copy(self)
+        twin._samples = True
+        return twin
+
+
+def _table_shape(
+    owner: str, weights: Variable | TensorLike, biases: Variable | TensorLike | None
+) -> tuple[int, int]:
+    """The number of classes, and the width of the last layer's inputs."""
+    shape = tf.TensorShape(getattr(weights, "shape", None))
+    if shape.rank != 2 or not shape.is_fully_defined():
+        raise ValueError(
+            f"{owner}: weights must be a variable [classes, dimension], got {weights!r:.200}."
+        )
+    if biases is not None and tf.TensorShape(getattr(biases, "shape", None)) != shape[:1]:
+        raise ValueError(
+            f"{owner}: biases must be a variable {shape[:1].as_list()} for the rows of weights "
+            f"{shape.as_list()}, got {biases!r:.200}."
+        )
+    classes, dimension = shape.as_list()
+    return classes, dimension

@@ -1,0 +1,146 @@
+"""A slice reports what the same head reports of that slice's rows alone."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import estimator_heads as eh
+from tests import graphs
+from tests.graphs import assert_close
+from tests.heads.catalog import BINARY, CASES, every_metric
+from tests.training.models import compiled, keras
+
+ROWS = 24
+CITIES = np.array(["Oslo", "São Paulo", "a/b=c", "unlisted"], object)[np.arange(ROWS) % 4]
+AGES = np.int64([-1, 2**40, 5])[np.arange(ROWS) % 3]
+SLICES = {"city": ["São Paulo", b"Oslo", "a/b=c", "absent"], "age": [2**40, -1]}
+INSIDE = {f"city={c}": c == CITIES for c in CITIES[:3]} | {f"age={a}": a == AGES for a in AGES[:2]}
+
+
+class Spread(eh.metrics.Metric):
+    """Its sums are not made with `batch.total`."""
+
+    name = "spread"
+
+    def sums(self, batch):
+        return {"squares": tf.reduce_sum(batch.logits**2)}
+
+    def result(self, sums):
+        return sums["squares"]
+
+
+def sample_of(case):
+    features, logits, labels = case.sample(ROWS)
+    return features | {"city": CITIES, "age": AGES}, logits, labels
+
+
+def measured(head, batch):
+    metrics = head.update_metrics(head.metrics(), *batch)
+    return {key: metric.result().numpy() for key, metric in metrics.items()}
+
+
+def part(batch, rows):
+    return tf.nest.map_structure(lambda x: x[rows], batch)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case.id, marks=[pytest.mark.slow] * (case is not BINARY))
+        for case in CASES
+        if case.id not in ("multi_head", "retrieval")
+    ],
+)
+def test_each_scalar_of_each_head(case):
+    batch, metrics = sample_of(case), [*every_metric(case), Spread()]
+    if case.id in ("binary", "multi_task"):
+        metrics.append(eh.metrics.GroupedAUC("age"))
+    results = measured(case.make(extra_metrics=metrics, slices=SLICES), batch)
+    plain = case.make(extra_metrics=metrics)
+    whole = measured(plain, batch)
+    assert_close({key: results[key] for key in whole}, whole, 1e-4, nan_expected=True)
+    for name, inside in INSIDE.items():
+        alone = {k: v for k, v in measured(plain, part(batch, inside)).items() if not v.ndim}
+        assert_close({key: results[f"{key}/{name}"] for key in alone}, alone, 1e-4, True)
+    assert results["rows/city=absent"] == 0
+    assert np.isnan(results["average_loss/city=absent"])
+    if not case.steps:
+        assert [results["rows/city=Oslo"], results["rows/city=São Paulo"]] == [6, 5]
+
+
+def on_towers(head, batch):
+    def model_fn(features, labels, mode):
+        return head.create_estimator_spec(features, mode, features["logits"], labels)
+
+    with graphs.new_graph():
+        (features, logits, labels), feed = graphs.placeholders(batch)
+        replicated = eh.replicate_model_fn(model_fn, devices=graphs.cpus(3))
+        spec = replicated(features | {"logits": logits}, labels, eh.ModeKeys.EVAL)
+        feeds = [feed(part(batch, rows)) for rows in (slice(22), slice(22, None))]
+        with graphs.session() as session:
+            return graphs.evaluate(session, spec.eval_metric_ops, feeds)
+
+
+def in_keras_on_replicas(head, batch):
+    features, logits, labels = batch
+    with graphs.mirrored().scope():
+        inputs = {"x": keras.Input([1], name="x")}
+        model = compiled(keras.Model(inputs, keras.layers.Rescaling(1)(inputs["x"])), head)
+    data = tf.data.Dataset.from_tensor_slices((features | {"x": logits}, labels)).batch(10)
+    model.evaluate(data, verbose=0)  # This one must be forgotten.
+    results = model.evaluate(data, verbose=0, return_dict=True)
+    return {key: value for key, value in results.items() if key != "loss"}
+
+
+@pytest.mark.parametrize("run", [on_towers, in_keras_on_replicas])
+def test_slices_and_groups_cover_all_devices(run):
+    head = BINARY.make(slices=SLICES, extra_metrics=[eh.metrics.GroupedAUC("city")])
+    batch = sample_of(BINARY)
+    assert_close(run(head, batch), measured(head, batch), nan_expected=True)
+
+
+def test_integer_slices_run_under_xla():
+    head = BINARY.make(slices={"age": SLICES["age"]}, extra_metrics=[Spread()], auc_thresholds=9)
+    (features, logits, labels), metrics = sample_of(BINARY), head.metrics()
+    del features["city"]
+    update = tf.function(lambda *x: head.update_metrics(metrics, *x) and None, jit_compile=True)
+    update(features, logits, labels)
+    expected = measured(head, (features, logits, labels))
+    assert_close({key: metric.result() for key, metric in metrics.items()}, expected)
+
+
+def test_a_parsed_feature_may_be_sparse_and_missing():
+    cities = tf.SparseTensor([[0, 0], [2, 0]], ["Oslo", "Oslo"], [3, 1])
+    head = eh.RegressionHead(slices={"city": ["Oslo", ""]})
+    results = measured(head, ({"city": cities}, np.zeros((3, 1)), [1.0, 5.0, 3.0]))
+    assert [results["label/mean/city=Oslo"], results["label/mean/city="]] == [2, 5]
+
+
+def test_an_update_has_no_more_ops_for_more_values():
+    def ops(count):
+        head = eh.BinaryClassHead(slices={"id": range(count)}, extra_metrics=[Spread()])
+        with graphs.new_graph() as graph:
+            head.update_metrics(head.metrics(), {"id": [1]}, [[0.0]], [1.0])
+        return len(graph.get_operations())
+
+    assert ops(3) == ops(60)
+
+
+@pytest.mark.parametrize(
+    ("slices", "message"),
+    [
+        ({"id": range(4000)}, "slices may take at most 256 MB, got 4000"),
+        ({"id": [1, "a"]}, "all strings or all 64-bit integers, got 'a'"),
+        ({"id": "Oslo"}, "must be a list or an array"),
+        ({"id": [1, 1]}, "must be distinct"),
+        (["id"], "must be a dict of values by feature"),
+    ],
+)
+def test_bad_slices_are_refused_at_construction(slices, message):
+    with pytest.raises(ValueError, match=f"BinaryClassHead: .*{message}"):
+        eh.BinaryClassHead(slices=slices)
+
+
+def test_a_feature_of_another_type_is_an_error():
+    with pytest.raises(ValueError, match="'id' must be strings, as its slices are, got int64"):
+        measured(eh.RegressionHead(slices={"id": ["1"]}), ({"id": [1]}, [[0.0]], [1.0]))
