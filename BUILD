@@ -46,6 +46,7 @@ TESTS = {
         "metrics",
         "models",
         "optimizers",
+        "plots",
         "released",
         "replicated",
         "runner",

@@ -43,7 +43,7 @@ setup(
             "setuptools",
             "wheel",
         ],
-        "bench": ["scikit-learn", "matplotlib"],
+        "bench": ["matplotlib", "pandas", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff", "types-six"],
     },
     # `build/` and the Bazel file `BUILD` are one path on a case-insensitive disk.

@@ -9,7 +9,7 @@ import statistics
 import tensorflow as tf
 from absl import app, flags, logging
 
-from benchmarks import canned, many_tasks, one_head, scaling, shards, training, xla
+from benchmarks import canned, many_tasks, one_head, ranking, scaling, shards, training, xla
 from benchmarks.race import FLOOR, OURS, spread
 
 CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
@@ -27,6 +27,9 @@ RACES = [
     shards.tpu_shards,
     xla.compiled_loss,
     canned.wide_and_deep,
+    ranking.sampled_softmax,
+    ranking.slices,
+    ranking.grouped_auc,
 ]
 REPORTS = {"scaling": scaling.report} | (
     {"compiler": xla.report} if "TPU_CHIPS" in os.environ else {}
@@ -42,13 +45,21 @@ def _cell(times):
 def _report(race):
     """Prints a race's row, and returns its speed-up if it had a peer."""
     times = race.run()
-    ours, floor = times.pop(OURS), times.pop(FLOOR)
+    ours, floor = times.pop(OURS), times.pop(FLOOR, None)
     ratio, against = None, ["", "", ""]
+    if race.most_seconds:
+        is_met = statistics.median(ours) <= race.most_seconds
+        against[2] = f"{race.most_seconds} s" + ("" if is_met else ", missed")
     for peer, theirs in times.items():
         ratio = statistics.median(theirs) / statistics.median(ours)
         verdict = f"{race.goal:.3g}x" + ("" if ratio >= race.goal else ", missed")
         against = [f"{_cell(theirs)} ({peer})", f"{ratio:.3g}x", verdict]
-    print("|", " | ".join([race.name, _cell(ours), _cell(floor), *against]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([race.name, _cell(ours), _cell(floor) if floor else "", *against]),
+        "|",
+        flush=True,
+    )
     return ratio
 
 

@@ -27,12 +27,16 @@ class Contender:
 
 @dataclasses.dataclass
 class Race:
-    """`contenders` has `OURS`, `FLOOR` and any peers. `goal` is a speed-up over each peer."""
+    """`contenders` has `OURS`, and may have a `FLOOR` and a peer.
+
+    The goal is a speed-up over the peer, or else that ours takes at most `most_seconds`.
+    """
 
     name: str
-    goal: float
+    goal: float | None
     contenders: dict[str, Contender]
     rounds: int = 15
+    most_seconds: float | None = None
 
     def run(self) -> dict[str, list[float]]:
         self._check_answers()
@@ -62,6 +66,24 @@ def repeating(step: Callable[[], Any], results: Callable[[], Any] | None = None)
         return returned if results is None else results()
 
     return Contender(answer, lambda: per_call(step))
+
+
+def once(work: Callable[[], Mapping[Any, Any]]) -> Contender:
+    """A contender for long work. The call that gives the answer is its first round too."""
+    times = []
+
+    def answer() -> Mapping[Any, Any]:
+        start = time.perf_counter()
+        results = work()
+        times.append(time.perf_counter() - start)
+        return results
+
+    def seconds() -> float:
+        if not times:
+            answer()
+        return times.pop()
+
+    return Contender(answer, seconds)
 
 
 def per_call(step: Callable[[], Any]) -> float:

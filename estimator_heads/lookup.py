@@ -31,12 +31,28 @@ class Lookup:
         order = np.argsort(keys)
         return keys[order], order
 
+    @functools.cached_property
+    def _ranges(self) -> tuple[_Integers, _Integers]:
+        """Edges that give each key a range to itself, and the position for each range."""
+        keys, order = self._sorted
+        edges = np.stack([keys, keys + 1], 1).ravel()
+        positions = np.full(len(edges) + 1, len(order))
+        positions[1::2] = order
+        return edges[:-1] if keys[-1] == np.iinfo(np.int64).max else edges, positions
+
     def positions(self, values: tf.Tensor) -> tf.Tensor:
         """int64 `[size of values]`. A value that is no entry gets the number of entries."""
-        (keys, order), wanted = self._sorted, tf.reshape(as_keys(values), [-1])
-        places = tf.searchsorted(keys[:-1], wanted, out_type=tf.int64)
-        is_found = tf.equal(tf.gather(keys, places), wanted)
-        return tf.where(is_found, tf.gather(order, places), len(order))
+        return _searched(*self._ranges, values)
+
+    def nearest(self, values: tf.Tensor) -> tf.Tensor:
+        """`positions` from half the constants. A value that is no entry gets some entry's."""
+        keys, order = self._sorted
+        return _searched(keys[1:], order, values)
+
+
+def _searched(edges: _Integers, positions: _Integers, values: tf.Tensor) -> tf.Tensor:
+    wanted = tf.reshape(as_keys(values), [-1])
+    return tf.gather(positions, tf.searchsorted(edges, wanted, "right", tf.int64))
 
 
 def as_keys(values: TensorLike) -> tf.Tensor:

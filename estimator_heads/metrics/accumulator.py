@@ -67,7 +67,7 @@ class Accumulator:
         if sums.cells is None:
             return update
         with tf.control_dependencies([] if update is None else [update]):
-            return self._add_sparse(sums.cells, sums.values)
+            return self._scatter(sums.cells, tf.cast(sums.values, tf.float64))
 
     def _add_dense(self, totals: tf.Tensor) -> tf.Operation | None:
         """Adds to the start of the vector, and leaves any histogram behind it untouched."""
@@ -75,32 +75,30 @@ class Accumulator:
         if count == self.layout.size:
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
         if not compat.in_xla():  # Reading a slice would copy the whole vector.
-            return self._scatter(np.arange(count)[:, None], totals)
+            return self._scatter(np.arange(count), totals)
         before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float64)[:count]
         return tf.raw_ops.ResourceStridedSliceAssign(
             ref=handle, begin=[0], end=[count], strides=[1], value=before + totals
         )
 
-    def _add_sparse(self, cells: tf.Tensor, values: tf.Tensor) -> tf.Operation | None:
-        """On a CPU this scatters as few values as it can, since each takes some 60 ns."""
-        size, handle = self.layout.size, self.variable.handle
-        if compat.in_xla() or placement.may_be_a_gpu(handle.device):
-            return self._scatter(cells[:, None], tf.cast(values, tf.float64))
-        if (values.shape[0] or 0) >= size // 4:
-            # With this many values it is faster to write out the whole vector.
-            weights = tf.cast(values, tf.float64)
-            totals = tf.raw_ops.DenseBincount(
-                input=cells, size=tf.cast(size, cells.dtype), weights=weights
-            )
-            return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
-        kept = tf.where(values)  # With hard labels, half of a histogram's values are 0.
-        return self._scatter(
-            tf.gather(cells, kept), tf.cast(tf.gather_nd(values, kept), tf.float64)
-        )
-
     def _scatter(self, cells: TensorLike, values: tf.Tensor) -> tf.Operation | None:
-        return tf.raw_ops.ResourceScatterNdAdd(
-            ref=self.variable.handle, indices=cells, updates=values, use_locking=True
+        """Adds each value to its cell. A cell may come many times."""
+        handle = self.variable.handle
+        if compat.in_xla() or placement.may_be_a_gpu(handle.device):
+            return tf.raw_ops.ResourceScatterNdAdd(
+                ref=handle, indices=cells[:, None], updates=values, use_locking=True
+            )
+        # On a CPU the scatter ops take 50 to 200 ns a value. This op is a plain loop that takes
+        # under 10, and a descent at the rate -1, with no penalties, is an exact addition.
+        rate, penalty = np.float64(-1), tf.zeros([], tf.float64)
+        return tf.raw_ops.ResourceSparseApplyProximalGradientDescent(
+            var=handle,
+            alpha=rate,
+            l1=penalty,
+            l2=penalty,
+            grad=values,
+            indices=cells,
+            use_locking=True,
         )
 
     def _add_compensated(self, sums: Packed) -> tf.Variable:

@@ -63,17 +63,19 @@ class SlicedLayout:
         self, by_row: Mapping[int, tf.Tensor | Counts], segments: tuple[tf.Tensor, ...]
     ) -> tf.Tensor:
         """The matrix's first rows, as `[1, dense size * segments]`."""
-        plain, rows = self._plain, tf.size(segments[0])
-        columns = [
-            by_row[slot] if slot in by_row else tf.zeros([rows, size])
-            for slot, size in enumerate(plain.sizes)
-            if plain.starts[slot] < plain.dense_size
-        ]
+        plain, count = self._plain, self._segments
         # The rows are added one after another, which in float32 would lose the later ones' digits.
-        table = tf.cast(tf.concat(columns, 1), tf.float32 if compat.in_xla() else tf.float64)
-        totals = [tf.math.unsorted_segment_sum(table, each, self._segments) for each in segments]
-        total = tf.cast(tf.add_n(totals), tf.float32)
-        return tf.reshape(tf.transpose(total), [1, plain.dense_size * self._segments])
+        dtype = tf.float32 if compat.in_xla() else tf.float64
+
+        def totals_of(slot: int) -> tf.Tensor:
+            if slot not in by_row:
+                return tf.zeros([count, plain.sizes[slot]], dtype)
+            rows = tf.cast(by_row[slot], dtype)
+            return tf.add_n([tf.math.unsorted_segment_sum(rows, each, count) for each in segments])
+
+        slots = range(plain.starts.index(plain.dense_size))
+        total = tf.cast(tf.concat([totals_of(slot) for slot in slots], 1), tf.float32)
+        return tf.reshape(tf.transpose(total), [1, plain.dense_size * count])
 
     def _counts_by_segment(self, slot: int, counts: Counts, segments: tf.Tensor) -> Packed:
         dtype = placement.index_dtype(counts.weights)
@@ -110,7 +112,7 @@ class SlicedLayout:
         def scalars_of(totals: tf.Tensor) -> tf.Tensor:
             results = plain.results(totals)
             # A ratio of nothing is 0, which would pass for a result.
-            is_known = (results[RowCount.name] != 0) | np.equal(keys, RowCount.name)
+            is_known = tf.not_equal(results[RowCount.name], 0) | np.equal(keys, RowCount.name)
             return tf.where(is_known, tf.stack([results[key] for key in keys]), math.nan)
 
         table = _for_each(scalars_of, tf.gather(by_segment, list(self._slicing.names)))

@@ -98,5 +98,6 @@ class MetricSet:
                 column = tensors.aligned(argument, values, batch.logits, [1], checks)
             else:
                 column = tensors.aligned(argument, values, logits, [1], checks)
-            columns[name] = tensors.zeroed(column, masked)
+            is_for_a_metric = any(name in metric.required_features for metric in self.metrics)
+            columns[name] = tensors.zeroed(column, masked if is_for_a_metric else None)
         return columns

@@ -87,7 +87,7 @@ def _branches(
 
 @functools.cache
 def _finding_none(dtypes: tuple[tf.DType, ...], checks: int) -> _Function:
-    return _traced(lambda *_: [tf.constant(_NO_FAULT) for _ in range(checks)], dtypes)
+    return _traced(lambda *unused: [tf.constant(_NO_FAULT) for _ in range(checks)], dtypes)
 
 
 def _traced(function: Callable[..., list[tf.Tensor]], dtypes: Sequence[tf.DType]) -> _Function:

@@ -8,7 +8,8 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def valid_labels(labels: tf.Tensor) -> tuple[tf.Tensor, str]:
-    return (labels >= 0) & (labels <= 1), "from 0 to 1"
+    # TensorFlow vectorises arithmetic but not comparisons, so one of those stands for two.
+    return labels * (1 - labels) >= 0, "from 0 to 1"
 
 
 def smoothed(labels: tf.Tensor, smoothing: float) -> tf.Tensor:

@@ -41,8 +41,7 @@ class Vocabulary:
                 "Call head.encode_labels(labels) in the input pipeline"
             )
         with placement.on_the_host():
-            positions = tf.minimum(self._lookup.positions(labels), self.size - 1)
-            ids = tf.reshape(positions, tf.shape(labels))
+            ids = tf.reshape(self._lookup.nearest(labels), tf.shape(labels))
             ids = tf.ensure_shape(ids, labels.shape)
             known = tf.equal(self.names(ids), labels)
         checks.require(known, labels, "labels must be in the label_vocabulary", masked)

@@ -96,6 +96,6 @@ def combined(
     rows = [tensors.aligned("weights", factor, logits, [1, width], checks) for factor in given]
     # The step mask is the last factor. It goes first, so that a padded step may hold even NaN.
     product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
-    valid = (product >= 0) & (product < math.inf)
+    valid = tf.sqrt(product) < math.inf  # The root of a negative weight is NaN.
     checks.require(valid, product, "weights must be finite and not negative")
     return product if product.shape[1] == width else tf.tile(product, [1, width])

@@ -46,12 +46,13 @@ def on_two_replicas(head, sample, rows):
     return strategy.experimental_local_results(results), updates(metrics)
 
 
-def transfers(run, head, sample, rows=None):
+def transfers(run, head, sample, rows=None, joins_rows=False):
     with graphs.new_graph():
         fetches = tf.nest.flatten(run(head, sample, rows))
         running = eh.graphs.ancestors([getattr(each, "op", each) for each in fetches])
         assert gpu.without_a_kernel(running) == []
-        assert not [op.name for op in running if op.type == "Where" and "CPU" not in op.device]
+        waits = [op.name for op in running if op.type == "Where" and "CPU" not in op.device]
+        assert bool(waits) == joins_rows, waits
         return gpu.sent_to_the_host(fetches)
 
 
@@ -66,7 +67,10 @@ def assert_are_verdicts(sent, count):
 )
 def test_the_host_gets_one_scalar_from_each_output(case, run, rows, copies):
     options = {} if case.id == "multi_head" else {"extra_metrics": every_metric(case)}
-    sent = transfers(run, case.make(**options), case.sample(4), rows)
+    # Replicas that pool their candidates must also learn how many each of the others has.
+    joins_rows = case.id == "retrieval" and copies > 1
+    sent = transfers(run, case.make(**options), case.sample(4), rows, joins_rows)
+    sent = [each for each in sent if not (joins_rows and each.dtype == tf.int32)]
     assert_are_verdicts(sent, copies * (2 if case.id == "multi_head" else 1))
 
 

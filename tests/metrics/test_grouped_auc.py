@@ -39,7 +39,7 @@ def test_any_order_and_batching(ids):
 
 def test_what_it_cannot_do_is_refused():
     head = head_with(max_rows=100)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="keeps at most 100 rows"):
+    with pytest.raises(ValueError, match="keeps at most 100 rows"):
         update(head, head.metrics(), GROUPS)
     with pytest.raises(ValueError, match="needs strings or integers in 'user', got floats"):
         update(head, head.metrics(), GROUPS * 1.0)

@@ -14,7 +14,7 @@ from tests.training.models import compiled, keras
 TABLE = np.random.default_rng(0).normal(size=(11, 2)).astype(np.float32)
 IDS, LABELS = np.int32([3, 3, 7, 0, 3, 7]), np.arange(12, dtype=np.float32).reshape(6, 2)
 OPTIMIZERS = {
-    "sgd": lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1, 1, 0.5)),
+    "sgd": lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)),
     "adagrad": lambda: keras.optimizers.Adagrad(0.5),
     "momentum": lambda: keras.optimizers.SGD(0.1, 0.9),
 }
