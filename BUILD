@@ -23,7 +23,7 @@ py_library(
 py_library(
     name = "test_support",
     testonly = True,
-    srcs = glob(["tests/**/*.py", "benchmarks/*.py", "examples/*.py"]),
+    srcs = glob(["tests/**/*.py", "benchmarks/**/*.py", "examples/*.py"]),
     data = glob(["docs/*", "heads/**/*.py", "replicated/*.py", "export/*.py", "tests/released/fixtures/**"]) + [
         "LICENSE",
         "README.md",

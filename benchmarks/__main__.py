@@ -9,7 +9,18 @@ import statistics
 import tensorflow as tf
 from absl import app, flags, logging
 
-from benchmarks import canned, many_tasks, one_head, ranking, scaling, shards, training, xla
+from benchmarks import (
+    canned,
+    embeddings,
+    jobs,
+    many_tasks,
+    one_head,
+    ranking,
+    scaling,
+    shards,
+    training,
+    xla,
+)
 from benchmarks.race import FLOOR, OURS, spread
 
 CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
@@ -22,6 +33,10 @@ RACES = [
     many_tasks.forty_eight_tasks,
     one_head.top_k,
     training.runner,
+    jobs.train_and_evaluate,
+    embeddings.embeddings,
+    jobs.deep_model,
+    jobs.large_vocabulary,
     training.towers,
     shards.tpu_loop,
     shards.tpu_shards,

@@ -30,9 +30,11 @@ class BinarySums:
         bins += np.arange(logits.shape[1], dtype=np.int32) * BINS
         cells = tf.reshape(2 * bins + tf.cast(labels, tf.int32), [-1])  # Hard labels only.
         counts, (totals, histograms) = tf.cast(tf.reshape(weights, [-1]), tf.float64), self.state
-        if (cells.shape[0] or 0) >= BINS and not scatter:
-            dense = tf.raw_ops.DenseBincount(input=cells, size=histograms.shape[0], weights=counts)
-            counted = histograms.assign_add(dense, read_value=False)
+        if not scatter:  # On a CPU, a descent at the rate -1 is the fastest way to add.
+            rate, zero = np.float64(-1), np.float64(0)
+            counted = tf.raw_ops.ResourceSparseApplyProximalGradientDescent(
+                var=histograms.handle, alpha=rate, l1=zero, l2=zero, grad=counts, indices=cells
+            )
         else:
             counted = tf.raw_ops.ResourceScatterNdAdd(
                 ref=histograms.handle, indices=cells[:, None], updates=counts

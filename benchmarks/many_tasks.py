@@ -95,7 +95,7 @@ def task_names(count):
 def twelve_heads():
     names = task_names(12)
     ours, theirs = multi_head(eh, names), lambda: multi_head(tf.estimator, names)
-    yield from _races("MultiHead of 12", names, ours, theirs, (10, 2))
+    yield from _races("MultiHead of 12", names, ours, theirs, (10, 2.5))
 
 
 def forty_eight_tasks():

@@ -19,9 +19,12 @@ _TOLERANCE, _AUC_TOLERANCE = 1e-4, 5e-3
 
 @dataclasses.dataclass
 class Contender:
-    """`answer` does the work once and gives its results by key; `seconds` times it."""
+    """`answer` does the work once and gives its results by key; `seconds` times it.
 
-    answer: Callable[[], Mapping[Any, Any]]
+    A floor that only starts a process has no `answer`.
+    """
+
+    answer: Callable[[], Mapping[Any, Any]] | None
     seconds: Callable[[], float]
 
 
@@ -49,8 +52,10 @@ class Race:
 
     def _check_answers(self) -> None:
         ours = self.contenders[OURS].answer()
-        for name in self.contenders.keys() - {OURS}:
-            theirs = self.contenders[name].answer()
+        for name, contender in self.contenders.items():
+            if name == OURS or contender.answer is None:
+                continue
+            theirs = contender.answer()
             assert theirs, f"{self.name}: {name} gave no answer"
             for key, value in theirs.items():
                 tolerance = _AUC_TOLERANCE if str(key).startswith("auc") else _TOLERANCE

@@ -84,12 +84,12 @@ class Stopwatch(v1.train.SessionRunHook):
         self.times.append(time.perf_counter())
 
 
-def _in_an_estimator(library, model_fn, source_fn):
+def in_an_estimator(library, model_fn, source_fn, variable="network/kernel1", config=None):
     def train(steps):
         with tempfile.TemporaryDirectory() as directory:
-            estimator, watch = library.Estimator(model_fn, directory), Stopwatch()
+            estimator, watch = library.Estimator(model_fn, directory, config), Stopwatch()
             estimator.train(source_fn, [watch], steps)
-            return {"last kernel": estimator.get_variable_value("network/kernel1")}, watch.times
+            return {"last kernel": estimator.get_variable_value(variable)}, watch.times
 
     def seconds():
         _, times = train(WARM_UP + STEPS)
@@ -101,11 +101,11 @@ def _in_an_estimator(library, model_fn, source_fn):
 def runner():
     libraries = {OURS: eh, "tf.estimator": tf.estimator} if HAS_ESTIMATOR else {OURS: eh}
     contenders = {
-        who: _in_an_estimator(library, model_with_head([64]), input_fn(64, 32))
+        who: in_an_estimator(library, model_with_head([64]), input_fn(64, 32))
         for who, library in libraries.items()
     }
     contenders[FLOOR] = in_a_session(bare_model([64], ["/cpu:0"]), 64, 32, steps=WARM_UP)
-    yield Race("Estimator training step, 32-64-10 network", 1, contenders)
+    yield Race("Estimator training step, 32-64-10 network", 1.5, contenders)
 
 
 def towers():

@@ -13,6 +13,9 @@ from estimator_heads.type_aliases import TensorLike
 
 _Integers: TypeAlias = npt.NDArray[np.int64]
 
+VOCABULARY_SCOPE = "label_vocabulary"
+"""The name scope of the constants that hold a head's words, which may be very large."""
+
 
 @dataclasses.dataclass(eq=False)
 class Lookup:
@@ -42,17 +45,20 @@ class Lookup:
 
     def positions(self, values: tf.Tensor) -> tf.Tensor:
         """int64 `[size of values]`. A value that is no entry gets the number of entries."""
-        return _searched(*self._ranges, values)
+        edges, positions = self._ranges
+        wanted = tf.reshape(as_keys(values), [-1])
+        return tf.gather(positions, tf.searchsorted(edges, wanted, "right", tf.int64))
 
-    def nearest(self, values: tf.Tensor) -> tf.Tensor:
-        """`positions` from half the constants. A value that is no entry gets some entry's."""
-        keys, order = self._sorted
-        return _searched(keys[1:], order, values)
+    def find(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Slower than `positions`, but from half the constants.
 
-
-def _searched(edges: _Integers, positions: _Integers, values: tf.Tensor) -> tf.Tensor:
-    wanted = tf.reshape(as_keys(values), [-1])
-    return tf.gather(positions, tf.searchsorted(edges, wanted, "right", tf.int64))
+        Returns:
+            The positions, and whether each value is an entry at all, both shaped like `values`.
+        """
+        (keys, order), wanted = map(tf.constant, self._sorted), as_keys(values)
+        places = tf.searchsorted(keys[:-1], tf.reshape(wanted, [-1]), out_type=tf.int64)
+        places = tf.ensure_shape(tf.reshape(places, tf.shape(values)), values.shape)
+        return tf.gather(order, places), tf.equal(tf.gather(keys, places), wanted)
 
 
 def as_keys(values: TensorLike) -> tf.Tensor:

@@ -74,20 +74,23 @@ def sequence(
 
 def distinct(owner: str, argument: str, values: Iterable[Hashable]) -> None:
     """Raises if a value is repeated."""
-    for value, times in Counter(values).items():
-        if times > 1:
-            raise ValueError(f"{owner}: {argument} must be distinct, got {value!r} {times} times.")
+    if len(entries := list(values)) > len(set(entries)):
+        value, times = next(item for item in Counter(entries).items() if item[1] > 1)
+        raise ValueError(f"{owner}: {argument} must be distinct, got {value!r} {times} times.")
 
 
 def words(
     owner: str, argument: str, values: Iterable[object] | None, length: int | None = None
 ) -> tuple[str, ...]:
     """Distinct strings, given as `str` or as UTF-8 `bytes`."""
-    strings = []
-    for value in sequence(owner, argument, values, length):
+
+    def as_text(value: object) -> str:
         if not isinstance(value, str | bytes):
             raise ValueError(f"{owner}: {argument} must be strings, got {value!r}.")
-        strings.append(str(six.ensure_str(value, errors="surrogateescape")))
+        return str(six.ensure_str(value, errors="surrogateescape"))
+
+    entries = sequence(owner, argument, values, length)
+    strings = [value if type(value) is str else as_text(value) for value in entries]
     distinct(owner, argument, strings)
     return tuple(strings)
 

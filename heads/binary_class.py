@@ -11,7 +11,7 @@ from estimator_heads.heads.core.aliases import (
     LossFunction,
     Predictions,
     WeightColumn,
-    Words,
+    WordsOrFile,
 )
 from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.metrics import means
@@ -52,7 +52,7 @@ class BinaryClassHead(Classifier):
         self,
         weight_column: WeightColumn | None = None,
         thresholds: Sequence[float] | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         loss_fn: LossFunction | None = None,
         name: str | None = None,

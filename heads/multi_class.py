@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads.heads.core import arguments, softmax, tensors
-from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, Words
+from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, WordsOrFile
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
 from estimator_heads.heads.core.top_k import top_k
@@ -25,7 +25,7 @@ class MultiClassHead(Classifier):
     Args:
         n_classes: The number of classes, at least 2.
         weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
-        label_vocabulary: The name of each class.
+        label_vocabulary: The name of each class, or a file with one on each line.
         loss_reduction: How the weighted losses become one number: a `Reduction`.
         loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
             Keras loss object.
@@ -46,7 +46,7 @@ class MultiClassHead(Classifier):
         self,
         n_classes: int,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         loss_fn: LossFunction | None = None,
         name: str | None = None,

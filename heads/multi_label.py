@@ -11,7 +11,7 @@ from estimator_heads.heads.core.aliases import (
     Predictions,
     WeightColumn,
     Weights,
-    Words,
+    WordsOrFile,
 )
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
@@ -38,7 +38,7 @@ class MultiLabelHead(Classifier):
         n_classes: The number of classes, at least 2.
         weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         thresholds: Probabilities above which to report accuracy, precision and recall.
-        label_vocabulary: The name of each class.
+        label_vocabulary: The name of each class, or a file with one on each line.
         loss_reduction: How the weighted losses become one number: a `Reduction`.
         loss_fn: Replaces the loss: a function of `(labels, logits)` and optionally `features`, or a
             Keras loss object.
@@ -66,7 +66,7 @@ class MultiLabelHead(Classifier):
         n_classes: int,
         weight_column: WeightColumn | None = None,
         thresholds: Sequence[float] | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         loss_fn: LossFunction | None = None,
         classes_for_class_based_metrics: Sequence[int | str] | None = None,

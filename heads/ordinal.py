@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, Words
+from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, WordsOrFile
 from estimator_heads.heads.multi_class import MultiClassHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.classes import RankError
@@ -46,7 +46,7 @@ class OrdinalHead(MultiClassHead):
         n_classes: int,
         *,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         loss_fn: LossFunction | None = None,
         name: str | None = None,

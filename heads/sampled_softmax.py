@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.heads.core import arguments, checks, sampling, tensors
-from estimator_heads.heads.core.aliases import Predictions, WeightColumn, Words
+from estimator_heads.heads.core.aliases import Predictions, WeightColumn, WordsOrFile
 from estimator_heads.heads.core.batches import Rows, Scores
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.class_table import ClassTable
@@ -38,7 +38,7 @@ class SampledSoftmaxHead(Classifier):
         n_samples: How many classes a step draws. The rows share them.
         top_k: How many classes to predict for each row. Defaults to 5, or to all if fewer.
         sampler: `"uniform"`, or `"log_uniform"` if the ids are in order of falling frequency.
-        label_vocabulary: The name of each class.
+        label_vocabulary: The name of each class, or a file with one on each line.
         weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         loss_reduction: How the weighted losses become one number: a `Reduction`.
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
@@ -64,7 +64,7 @@ class SampledSoftmaxHead(Classifier):
         *,
         top_k: int | None = None,
         sampler: str = "uniform",
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         name: str | None = None,

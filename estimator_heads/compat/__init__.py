@@ -7,8 +7,8 @@ import contextlib
 import contextvars
 import functools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -32,7 +32,7 @@ HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
 
-
+_T = TypeVar("_T")
 _is_a_tpu_shard = contextvars.ContextVar("is_a_tpu_shard", default=False)
 
 
@@ -94,6 +94,11 @@ def imaginary_tpu(cores: int) -> Iterator[None]:
         replaced(session.BaseSession, "__init__", refuse),
     ):
         yield
+
+
+def call_in_session(session: tf.compat.v1.Session, prepared: Callable[[], _T]) -> _T:
+    """Calls what `make_callable` gave. As in `run`, an error says where its op was built."""
+    return session._do_call(prepared)  # type: ignore[no-any-return]
 
 
 def cross_shard_parts(

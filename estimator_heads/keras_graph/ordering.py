@@ -25,9 +25,10 @@ def put_in_order(record: Record, run: Run) -> dict[tf.Operation, tf.Operation]:
     running = run.needed | graphs.ancestors(run.writes, stop=run.needed.__contains__)
     batches = [op for op in running if _takes_a_batch(op)]
     edges = _Edges(record, run)
+    of_any_tower = running | run.left_to_the_lead
     handles = {handle.ref() for op in run.writes for handle in graphs.written_handles(op)}
     for handle in sorted((each.deref() for each in handles), key=lambda h: run.position[h.op]):
-        accesses = graphs.accesses(handle) & (running | run.left_to_the_lead)
+        accesses = graphs.accesses(handle) & of_any_tower
         writes, reads = _writes_and_reads(run, handle, accesses)
         # The last run fails at the end of the input. Until it has a batch, it must write nothing.
         edges.add(writes[0], [op for op in batches if run.position[op] < run.position[writes[0]]])
@@ -53,7 +54,7 @@ def _writes_and_reads(
     writes, reads = [], collections.defaultdict(list)
     skipped: collections.Counter[range | None] = collections.Counter()
     for op in sorted(accesses, key=run.position.__getitem__):
-        is_a_write = any(written is handle for written in graphs.written_handles(op))
+        is_a_write = run.is_a_write(op, handle)
         if is_a_write and op in run.writes:
             writes.append(op)
             continue

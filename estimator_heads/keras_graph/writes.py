@@ -44,6 +44,7 @@ class Run:
         self.left_to_the_lead: set[tf.Operation] = set()
         self.made_in_setup: list[tf.Operation] = []
         self._left_out_steps: dict[tf.Operation, Span] = {}
+        self._written_by: dict[tf.Operation, set[int]] = {}
         for op, spans in self._recorded_writes():
             self._sort(op, spans, is_wanted)
 
@@ -106,6 +107,12 @@ class Run:
         span = Span(Activity.METRIC_UPDATE, [], owner=None, leads=True, start=0, stop=0)
         ops = [op for op in graphs.ops_of(updates) if op in self.position]
         self.writes |= dict.fromkeys(filter(graphs.written_handles, ops), span)
+
+    def is_a_write(self, op: tf.Operation, handle: tf.Tensor) -> bool:
+        """Whether an op assigns to a variable. An optimizer's call is asked once for each."""
+        if op not in self._written_by:
+            self._written_by[op] = set(map(id, graphs.written_handles(op)))
+        return id(handle) in self._written_by[op]
 
     def tower_of(self, op: tf.Operation) -> range | None:
         """The positions of the ops of the tower that built this one, unless that is the lead."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from estimator_heads import heads
-from estimator_heads.heads.core.aliases import LossFunction, WeightColumn, Words
+from estimator_heads.heads.core.aliases import LossFunction, WeightColumn, WordsOrFile
 from estimator_heads.models import v1_heads
 from estimator_heads.models.v1_heads import Front
 
@@ -20,7 +20,7 @@ multi_head = v1_heads.MultiHead
 def binary_classification_head(
     weight_column: WeightColumn | None = None,
     thresholds: Sequence[float] | None = None,
-    label_vocabulary: Words | None = None,
+    label_vocabulary: WordsOrFile | None = None,
     loss_reduction: str = _MEAN,
     loss_fn: LossFunction | None = None,
     name: str | None = None,
@@ -34,7 +34,7 @@ def binary_classification_head(
 def multi_class_head(
     n_classes: int,
     weight_column: WeightColumn | None = None,
-    label_vocabulary: Words | None = None,
+    label_vocabulary: WordsOrFile | None = None,
     loss_reduction: str = _MEAN,
     loss_fn: LossFunction | None = None,
     name: str | None = None,
@@ -86,7 +86,7 @@ def multi_label_head(
     n_classes: int,
     weight_column: WeightColumn | None = None,
     thresholds: Sequence[float] | None = None,
-    label_vocabulary: Words | None = None,
+    label_vocabulary: WordsOrFile | None = None,
     loss_reduction: str = _MEAN,
     loss_fn: LossFunction | None = None,
     classes_for_class_based_metrics: Sequence[int | str] | None = None,

@@ -86,7 +86,7 @@ class Accumulator:
         handle = self.variable.handle
         if compat.in_xla() or placement.may_be_a_gpu(handle.device):
             return tf.raw_ops.ResourceScatterNdAdd(
-                ref=handle, indices=cells[:, None], updates=values, use_locking=True
+                ref=handle, indices=tf.expand_dims(cells, 1), updates=values, use_locking=True
             )
         # On a CPU the scatter ops take 50 to 200 ns a value. This op is a plain loop that takes
         # under 10, and a descent at the rate -1, with no penalties, is an exact addition.

@@ -13,7 +13,7 @@ import tensorflow as tf
 from estimator_heads import heads, validation
 from estimator_heads.compat.feature_columns import Column, is_a_shared_embedding
 from estimator_heads.compat.patching import Function, patch_object
-from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
 from estimator_heads.models import columns, named_optimizers, networks, v1_heads
 from estimator_heads.models.networks import Activation, Deep, Partitioner, Wide
 from estimator_heads.runner.estimator import Estimator
@@ -190,7 +190,7 @@ class Canned(Estimator):
         self,
         n_classes: int,
         weight_column: WeightColumn | None,
-        vocabulary: Words | None,
+        vocabulary: WordsOrFile | None,
         reduction: str,
     ) -> AnyHead:
         if self._is_v1:

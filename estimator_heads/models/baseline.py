@@ -1,6 +1,6 @@
 """The canned estimators of a constant, which ignores the features."""
 
-from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
 from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
@@ -29,7 +29,7 @@ class BaselineClassifier(Canned):
         model_dir: Path | None = None,
         n_classes: int = 2,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         optimizer: OptimizerOrName = "Ftrl",
         config: RunConfig | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,

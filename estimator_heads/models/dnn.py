@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from estimator_heads.compat.feature_columns import Column
-from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
 from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
 from estimator_heads.models.networks import Activation
 from estimator_heads.runner.run_config import RunConfig
@@ -43,7 +43,7 @@ class DNNClassifier(Canned):
         model_dir: Path | None = None,
         n_classes: int = 2,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         optimizer: OptimizerOrName = "Adagrad",
         activation_fn: Activation = tf.nn.relu,
         dropout: float | None = None,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from estimator_heads.compat.feature_columns import Column
-from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
 from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
@@ -36,7 +36,7 @@ class LinearClassifier(Canned):
         model_dir: Path | None = None,
         n_classes: int = 2,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         optimizer: OptimizerOrName = "Ftrl",
         config: RunConfig | None = None,
         warm_start_from: WarmStart = None,

@@ -14,7 +14,13 @@ import tensorflow as tf
 
 from estimator_heads import heads
 from estimator_heads.heads.core import batches, sharing
-from estimator_heads.heads.core.aliases import Logits, LossFunction, Penalties, WeightColumn, Words
+from estimator_heads.heads.core.aliases import (
+    Logits,
+    LossFunction,
+    Penalties,
+    WeightColumn,
+    WordsOrFile,
+)
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, is_sum
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
@@ -222,7 +228,7 @@ class BinaryHead(Front):
         self,
         weight_column: WeightColumn | None = None,
         thresholds: Sequence[float] | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
@@ -245,7 +251,7 @@ class MultiClassHead(Front):
         self,
         n_classes: int,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         loss_reduction: str = Reduction.SUM,
         loss_fn: LossFunction | None = None,
         name: str | None = None,
@@ -339,7 +345,7 @@ def regression_head(
 def classification_head(
     n_classes: int,
     weight_column: WeightColumn | None,
-    label_vocabulary: Words | None,
+    label_vocabulary: WordsOrFile | None,
     loss_reduction: str,
 ) -> Front:
     """A `BinaryHead` for two classes, and a `MultiClassHead` for more."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from estimator_heads.compat.feature_columns import Column
-from estimator_heads.heads.core.aliases import WeightColumn, Words
+from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
 from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
 from estimator_heads.models.networks import Activation
 from estimator_heads.runner.run_config import RunConfig
@@ -50,7 +50,7 @@ class DNNLinearCombinedClassifier(Canned):
         dnn_dropout: float | None = None,
         n_classes: int = 2,
         weight_column: WeightColumn | None = None,
-        label_vocabulary: Words | None = None,
+        label_vocabulary: WordsOrFile | None = None,
         config: RunConfig | None = None,
         warm_start_from: WarmStart = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,

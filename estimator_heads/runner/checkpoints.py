@@ -1,12 +1,11 @@
 """Saves new checkpoints without endangering the last whole one."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import files, graphs, keras_graph
+from estimator_heads import graphs, keras_graph
 from estimator_heads.checkpoints import finding, finite
 from estimator_heads.checkpoints.rotation import Rotation
 from estimator_heads.checkpoints.series import Series
@@ -18,7 +17,7 @@ from estimator_heads.hooks import (
     Scaffold,
     Session,
 )
-from estimator_heads.runner import events
+from estimator_heads.runner import events, graph_text
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.strategies import Vote
 from estimator_heads.runner.termination import Termination
@@ -103,9 +102,7 @@ class SaveCheckpoints(Hook):  # type: ignore[misc]
                 self._series, restored, saver.max_to_keep, saver.keep_checkpoint_every_n_hours
             )
         if config.is_chief and config.checkpoint_save_graph_def:
-            # `tf.io.write_graph` passes protobuf an argument that version 7 has dropped.
-            text = str(session.graph.as_graph_def(add_shapes=True))
-            files.write_text(os.path.join(config.model_dir, "graph.pbtxt"), text)
+            graph_text.write(session.graph, config.model_dir)
         self._announce(session, self._save(session, write=is_new))
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:

@@ -20,16 +20,26 @@ InputFn: TypeAlias = Callable[..., Source]
 
 
 class StartIterator(Hook):  # type: ignore[misc]
-    """Starts the input in each new session, once the tables that it may read are ready."""
+    """Starts the input in each new session, once the tables that it may read are ready.
 
-    def __init__(self, iterator: tf.compat.v1.data.Iterator) -> None:
-        self._iterator = iterator
+    Attributes:
+        batches: From then on, the length of the `dataset`, if that was given and knows its length.
+    """
+
+    def __init__(
+        self, iterator: tf.compat.v1.data.Iterator, dataset: tf.data.Dataset | None = None
+    ) -> None:
+        self._iterator, self._dataset = iterator, dataset
+        self.batches: int | None = None
 
     def begin(self) -> None:
         self._initializer = self._iterator.initializer
+        with tf.device("/cpu:0"):
+            self._length = [] if self._dataset is None else [self._dataset.cardinality()]
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
-        session.run(self._initializer)
+        _, lengths = session.run([self._initializer, self._length])
+        self.batches = next((int(length) for length in lengths if length > 0), None)
 
 
 def check_input_fn(input_fn: object, owner: str = "Estimator") -> None:
@@ -43,7 +53,7 @@ def read(source: Source) -> tuple[Features, Labels, list[Hook]]:
     if not isinstance(source, tf.data.Dataset):
         return *features_and_labels(source), []
     iterator = tf.compat.v1.data.make_initializable_iterator(source)
-    return *features_and_labels(iterator.get_next()), [StartIterator(iterator)]
+    return *features_and_labels(iterator.get_next()), [StartIterator(iterator, source)]
 
 
 def features_and_labels(batch: Batch) -> tuple[Any, Any]:

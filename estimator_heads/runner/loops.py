@@ -1,7 +1,9 @@
 """The session loops that train, evaluate and predict."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import os
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
@@ -15,8 +17,9 @@ from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Listener, Scaffold
 from estimator_heads.runner import checkpoints, events, sessions, strategies
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
-from estimator_heads.runner.inputs import InputFn
+from estimator_heads.runner.inputs import InputFn, StartIterator
 from estimator_heads.runner.models import Model
+from estimator_heads.runner.progress import ShowProgress
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec, PredictionTensors
@@ -39,6 +42,7 @@ def train(
         saving, termination = _saving(model, scaffold, own_hooks, listeners, stack)
         hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *own_hooks]
         hooks += _reporting_hooks(config, spec, scaffold)
+        hooks += _progress("Training", model, input_hooks, _train.get_global_step())
         hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
@@ -115,6 +119,19 @@ def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Scaffold)
     return hooks
 
 
+def _progress(
+    activity: str, model: Model, input_hooks: Sequence[Hook], counter: tf.Variable | None = None
+) -> list[Hook]:
+    """The hook that shows progress towards the first of the limits and the end of the input."""
+
+    def limit(first: int) -> int | None:
+        lengths = [hook.batches for hook in input_hooks if isinstance(hook, StartIterator)]
+        ends = [model.max_steps, *(more and first + more for more in (model.steps, *lengths))]
+        return min((int(end) for end in ends if end and math.isfinite(end)), default=None)
+
+    return [ShowProgress(activity, limit, counter)] if model.config.log_step_count_steps else []
+
+
 def evaluate(
     model: Model, source_fn: InputFn, steps: int | None, hooks: Sequence[Hook], directory: str
 ) -> events.Results:
@@ -133,6 +150,7 @@ def evaluate(
         update = tf.group([update for _, update in metrics.values()])
         final = _train.FinalOpsHook(values | {"global_step": _train.get_global_step()})
         hooks = [*input_hooks, *hooks, *spec.evaluation_hooks, final]
+        hooks += _progress("Evaluating", dataclasses.replace(model, steps=steps), input_hooks)
         batches = 0
         creator = _reading_sessions(model, spec)
         with _train.MonitoredSession(creator, hooks) as session:
@@ -159,6 +177,7 @@ def predict(
     with model.new_graph() as graph:
         spec, input_hooks = model.build(source_fn)
     hooks = [*input_hooks, *hooks, *spec.prediction_hooks]
+    hooks += _progress("Predicting", model, input_hooks)
     fetches = spec.predictions if keys is None else _select_predictions(spec.predictions, keys)
 
     def run_session() -> Generator[Any, None, None]:

@@ -72,7 +72,8 @@ class RunConfig:
         session_config: For every session. The default allows soft placement.
         keep_checkpoint_max: How many of the newest checkpoints to keep. `None` or 0 keeps all.
         keep_checkpoint_every_n_hours: One older checkpoint is also kept for each such period.
-        log_step_count_steps: How often to log the loss and the speed, or `None` for never.
+        log_step_count_steps: How often to log the loss and the speed. `None` is never, and hides
+            the progress of training, evaluation and prediction too.
         train_distribute: A `MirroredStrategy`, `MultiWorkerMirroredStrategy` or
             `OneDeviceStrategy` to train under.
         device_fn: Gives each training op's device. The default puts variables on the parameter

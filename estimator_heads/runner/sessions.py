@@ -13,6 +13,7 @@ from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.hooks import Scaffold, Session
 from estimator_heads.runner import strategies
+from estimator_heads.runner.prepared_session import PreparedSession
 from estimator_heads.runner.run_config import (
     RunConfig,
     cluster_of,
@@ -124,7 +125,8 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
                 recovery_wait_secs=1,
                 local_init_feed_dict=scaffold.local_init_feed_dict,
             )
-            return manager.wait_for_session(target, proto, config.session_creation_timeout_secs)
+            patience = config.session_creation_timeout_secs
+            return PreparedSession.converted(manager.wait_for_session(target, proto, patience))
         proto = strategy.update_config_proto(proto) if strategy else proto
         checkpoint = finding.newest_whole(self._series)
         session = RestoringSessions(
@@ -164,9 +166,10 @@ class RestoringSessions(_train.SessionCreator):  # type: ignore[misc, name-defin
         return self._restore()
 
     def _restore(self) -> Session:
-        return _train.ChiefSessionCreator(
+        creator = _train.ChiefSessionCreator(
             self.scaffold, self.target, self.proto, checkpoint_filename_with_path=self.checkpoint
-        ).create_session()
+        )
+        return PreparedSession.converted(creator.create_session())
 
 
 def reading_sessions(

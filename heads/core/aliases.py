@@ -1,5 +1,6 @@
 """Names for the types that heads take and return."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -34,6 +35,9 @@ LossFunction: TypeAlias = Callable[..., TensorLike]
 InverseLink: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 
 Words: TypeAlias = Iterable[str | bytes]
+
+WordsOrFile: TypeAlias = Words | str | os.PathLike[str]
+"""Words, or the path of a file that has one on each line."""
 
 PredictionKey: TypeAlias = str | tuple[str, str]
 """A name such as `"probabilities"`. A `MultiHead`'s are pairs `(head name, key)`."""

@@ -12,7 +12,7 @@ from estimator_heads.heads.core.aliases import (
     Predictions,
     WeightColumn,
     Weights,
-    Words,
+    WordsOrFile,
 )
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.single import SingleHead
@@ -31,7 +31,7 @@ class Classifier(SingleHead):
         self,
         kind: Kind,
         n_classes: int,
-        label_vocabulary: Words | None,
+        label_vocabulary: WordsOrFile | None,
         name: str | None,
         *,
         label_smoothing: float = 0.0,
@@ -46,6 +46,8 @@ class Classifier(SingleHead):
         owner = checks.owner(type(self), name)
         n_classes = validation.count(owner, "n_classes", n_classes, 2)
         self.vocabulary = Vocabulary(owner, label_vocabulary, n_classes)
+        if self.vocabulary.is_from_a_file:  # A saved head must not need the file.
+            self._replace_constructor_argument(label_vocabulary, self.vocabulary.words)
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._class_weights = validation.weights(owner, "class_weights", class_weights, n_classes)
         task = Task(kind, 1 if kind is Kind.BINARY else n_classes, self.vocabulary.words)
@@ -58,6 +60,13 @@ class Classifier(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+        )
+
+    def _replace_constructor_argument(self, old: object, new: object) -> None:
+        args, kwargs = self.constructor_arguments
+        self.constructor_arguments = (
+            tuple(new if value is old else value for value in args),
+            {name: new if value is old else value for name, value in kwargs.items()},
         )
 
     def encode_labels(self, labels: Labels, weights: Weights = None) -> tf.Tensor:

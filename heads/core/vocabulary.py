@@ -1,26 +1,31 @@
 """Class names and class ids, in both directions. All of this runs on the host."""
 
 import functools
+import os
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat, placement, validation
-from estimator_heads.heads.core.aliases import Words
+from estimator_heads import compat, lookup, placement, validation
+from estimator_heads.heads.core.aliases import WordsOrFile
 from estimator_heads.heads.core.checks import Checks
-from estimator_heads.lookup import Lookup
 
 # TFLite's builtins and ONNX have no `as_string`, so ids are looked up while that table is small.
 _MOST_IDS_TO_SPELL_OUT = 100_000
+# TensorFlow copies a graph many times, and a constant of strings one string at a time. More words
+# than this are cut from one long string, with an op that TFLite's builtins lack too.
+_MOST_SEPARATE_WORDS = 100_000
 
 
 class Vocabulary:
     """The names of `size` classes; without `words`, their ids as text."""
 
-    def __init__(self, owner: str, words: Words | None, size: int) -> None:
+    def __init__(self, owner: str, words: WordsOrFile | None, size: int) -> None:
         self.size = size
-        self.words = validation.words(owner, "label_vocabulary", words, size) or None
+        self.is_from_a_file = isinstance(words, str | os.PathLike)
+        listed = _lines_of(owner, words) if isinstance(words, str | os.PathLike) else words
+        self.words = validation.words(owner, "label_vocabulary", listed, size) or None
 
     @functools.cached_property
     def _encoded(self) -> np.ndarray[Any, Any]:
@@ -28,8 +33,13 @@ class Vocabulary:
         return np.array([word.encode(errors="surrogateescape") for word in words], object)
 
     @functools.cached_property
-    def _lookup(self) -> Lookup:
-        return Lookup(self._encoded)
+    def _joined(self) -> tuple[bytes, np.ndarray[Any, Any]]:
+        """The words end to end, and the `size + 1` places at which they start and end."""
+        return b"".join(self._encoded), np.cumsum([0, *map(len, self._encoded)], dtype=np.int32)
+
+    @functools.cached_property
+    def _lookup(self) -> lookup.Lookup:
+        return lookup.Lookup(self._encoded)
 
     def ids(self, labels: tf.Tensor, masked: tf.Tensor | None, checks: Checks) -> tf.Tensor:
         """int64 ids of strings of any shape. Where `masked` is true, any string will do."""
@@ -40,10 +50,8 @@ class Vocabulary:
                 "XLA and TPUs have no strings, so labels must be ids. "
                 "Call head.encode_labels(labels) in the input pipeline"
             )
-        with placement.on_the_host():
-            ids = tf.reshape(self._lookup.nearest(labels), tf.shape(labels))
-            ids = tf.ensure_shape(ids, labels.shape)
-            known = tf.equal(self.names(ids), labels)
+        with placement.on_the_host(), tf.name_scope(lookup.VOCABULARY_SCOPE):
+            ids, known = self._lookup.find(labels)
         checks.require(known, labels, "labels must be in the label_vocabulary", masked)
         with checks.after_assertions():
             return tf.where(known, ids, tf.zeros_like(ids))
@@ -59,12 +67,42 @@ class Vocabulary:
 
     def names(self, ids: tf.Tensor) -> tf.Tensor:
         """Strings shaped like `ids`."""
-        is_huge = self.words is None and self.size > _MOST_IDS_TO_SPELL_OUT
-        return tf.as_string(ids) if is_huge else tf.gather(self._encoded, ids)
+        if self.words is None and self.size > _MOST_IDS_TO_SPELL_OUT:
+            return tf.as_string(ids)
+        with tf.name_scope(lookup.VOCABULARY_SCOPE):
+            if self.size <= _MOST_SEPARATE_WORDS:
+                return tf.gather(self._encoded, ids)
+            text, edges = self._joined
+            flat = tf.reshape(ids, [-1])
+            starts, ends = tf.unstack(tf.gather(edges, tf.stack([flat, flat + 1])))
+            words = tf.reshape(tf.strings.substr([text], starts, ends - starts), tf.shape(ids))
+            return tf.ensure_shape(words, ids.shape)
 
     def all_names(self, like: tf.Tensor) -> tf.Tensor:
         """`[batch, size]` strings, for the batch of `like`."""
-        return for_each_row(tf.constant(self._encoded), like)
+        if self.size > _MOST_SEPARATE_WORDS:
+            return for_each_row(self.names(tf.range(self.size)), like)
+        with tf.name_scope(lookup.VOCABULARY_SCOPE):
+            return for_each_row(tf.constant(self._encoded), like)
+
+
+def _lines_of(owner: str, path: str | os.PathLike[str]) -> list[str]:
+    """The words of a UTF-8 file that has one on each line."""
+    try:
+        with tf.io.gfile.GFile(os.fspath(path), "rb") as file:
+            text: str = file.read().decode("utf-8-sig", errors="surrogateescape")
+    except tf.errors.OpError as error:
+        raise ValueError(
+            f"{owner}: label_vocabulary must be a list, an array or the path of a file, got "
+            f"{path!r:.200}, which cannot be read: {error.message}"
+        ) from None
+    lines = text.replace("\r\n", "\n").rstrip("\n").split("\n")
+    if "" in lines:
+        raise ValueError(
+            f"{owner}: label_vocabulary must have a word on each line, got none on line "
+            f"{lines.index('') + 1} of {os.fspath(path)}."
+        )
+    return lines
 
 
 def for_each_row(vector: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
