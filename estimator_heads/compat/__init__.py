@@ -20,10 +20,11 @@ from tensorflow.python.ops import gen_tpu_ops, gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import checkpoint_state_pb2, training_util
 
-from estimator_heads.compat import versions
+from estimator_heads.compat import deprecations, versions
 from estimator_heads.compat.patching import replaced
 
 versions.check_installed()
+deprecations.hide_our_own()
 
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
 HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
@@ -38,10 +39,7 @@ _is_a_tpu_shard = contextvars.ContextVar("is_a_tpu_shard", default=False)
 
 def estimator_class(path: str, otherwise: type = object) -> Any:
     """The `tf.compat.v1.estimator` class to inherit from, so that its `isinstance` checks pass."""
-    if not HAS_ESTIMATOR:
-        return otherwise
-    with replaced(tf.get_logger(), "disabled", True):  # The lookup warns of deprecation.
-        return operator.attrgetter(path)(tf.compat.v1.estimator)
+    return operator.attrgetter(path)(tf.compat.v1.estimator) if HAS_ESTIMATOR else otherwise
 
 
 def in_xla() -> bool:
@@ -192,10 +190,11 @@ def new_checkpoint_state() -> Any:
 def give_hooks_a_plain_step(step: tf.Variable) -> None:
     """Replaces the read of the global step that hooks share.
 
-    TensorFlow's own read includes the step's initializer, which across workers is a broadcast. A
-    chief that alone ran such a hook would wait forever.
+    TensorFlow's own read is a branch, which puts the whole step on its slower executor. It also
+    includes the step's initializer, which across workers is a broadcast: a chief that alone ran
+    such a hook would wait forever.
     """
-    tf.compat.v1.add_to_collection(training_util.GLOBAL_STEP_READ_KEY, step.read_value())
+    tf.compat.v1.get_collection_ref(training_util.GLOBAL_STEP_READ_KEY)[:] = [step.read_value()]
 
 
 def wires_keras_by_itself(estimator: object) -> bool:

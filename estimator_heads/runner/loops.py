@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads import compat
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
@@ -35,6 +36,7 @@ def train(
     config = model.config
     with model.new_graph(), contextlib.ExitStack() as stack:
         spec, input_hooks = model.build(source_fn)
+        compat.give_hooks_a_plain_step(_train.get_global_step())
         scaffold = sessions.scaffold_for(spec.scaffold, config)
         # The order is `tf.estimator`'s, except that a NaN loss is noticed before anything is saved.
         own_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
