@@ -13,7 +13,7 @@ from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.lists import NDCG, MeanAveragePrecision, MeanReciprocalRank
+from estimator_heads.metrics.lists import NDCG, MeanAveragePrecision, MeanReciprocalRank, row_sums
 from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Features, Labels
@@ -23,10 +23,12 @@ class RankingHead(SingleHead):
     """Learns to put the more relevant items of a list first.
 
     Logits are scores, and labels are grades of relevance. Both are `[batch, list]` or
-    `[batch, list, 1]`, dense, ragged or sparse. A negative label marks padding. A list with no
-    label above 0 has no loss, and is left out of the metrics: `ndcg@k`, `ndcg`, `mrr` and `map`.
+    `[batch, list, 1]`, dense, ragged or sparse. A negative label marks padding, and so does an
+    absent one: sparse labels must spell out their zeros. A list with no label above 0 has no loss,
+    and is left out of the metrics: `ndcg@k`, `ndcg`, `mrr` and `map`.
 
     It predicts the `scores`, and in `order` the items' positions, best first: both `[batch, list]`.
+    The padding of ragged scores comes last.
 
     Args:
         loss: `"softmax"`, `"pairwise_logistic"` or `"list_mle"`, summed over a list's items. The
@@ -100,7 +102,7 @@ class RankingHead(SingleHead):
             lists.as_lists(owner, "logits", logits),
             lists.as_lists(owner, "labels", labels),
         )
-        width = None
+        grades, width = lists.checked_for_extra_scores(owner, scores, grades), None
         if not (isinstance(scores, tf.Tensor) and isinstance(grades, tf.Tensor)):
             width = lists.width_of([scores, grades])
 
@@ -128,9 +130,9 @@ class RankingHead(SingleHead):
         with checks.after_assertions():
             terms = self.unreduced_loss(labels, scores)
         relevance = tf.maximum(labels, 0)
-        list_weights = ratio(_row_sums(item_weights * relevance), _row_sums(relevance))
+        list_weights = ratio(row_sums(item_weights * relevance), row_sums(relevance))
         # The last term is 0, unless a score is NaN that no term of the loss has read.
-        losses = _row_sums(item_weights * terms * tf.sign(list_weights) + 0 * scores)
+        losses = row_sums(item_weights * terms * tf.sign(list_weights) + 0 * scores)
         return Batch(
             self.task,
             labels,
@@ -141,7 +143,3 @@ class RankingHead(SingleHead):
             self.activation,
             item_weights=item_weights,
         )
-
-
-def _row_sums(values: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(values, 1, keepdims=True)

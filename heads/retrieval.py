@@ -17,8 +17,8 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.core.batches import Inputs, Rows, Scores
 from estimator_heads.heads.core.checks import Checks
-from estimator_heads.heads.core.list_losses import RULED_OUT
 from estimator_heads.heads.core.single import SingleHead
+from estimator_heads.heads.core.softmax import RULED_OUT
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
 from estimator_heads.metrics.hits import HitRate
@@ -152,9 +152,7 @@ class RetrievalHead(SingleHead):
         return tf.reduce_sum(tf.multiply(*tf.split(logits, 2, -1)), -1, keepdims=True)
 
     def own_metrics(self) -> list[Metric]:
-        return (
-            [HitRate(self._top_k, tuple(f"recall@{k}" for k in self._top_k))] if self._top_k else []
-        )
+        return [HitRate(tuple((k, f"recall@{k}") for k in self._top_k))] if self._top_k else []
 
     @property
     def _head_only_features(self) -> tuple[str, ...]:
@@ -165,10 +163,11 @@ class RetrievalHead(SingleHead):
         if ids is None:
             ids = tf.fill(tf.shape(logits)[:-1], tf.constant(in_batch.UNKNOWN_ID, tf.int64))
         inputs = super()._inputs(features, logits, ids)
-        for key in self._probability_keys:
-            given = weights.feature(self._owner, "sampling_probability_column", key, features)
-            inputs = inputs._replace(loss_feature=tensors.as_floats(self._owner, repr(key), given))
-        return inputs
+        if not self._probability_keys:
+            return inputs
+        (key,) = self._probability_keys
+        given = weights.feature(self._owner, "sampling_probability_column", key, features)
+        return inputs._replace(loss_feature=tensors.as_floats(self._owner, repr(key), given))
 
     def _read_loss_feature(
         self, values: tf.Tensor | None, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks

@@ -13,7 +13,7 @@ from estimator_heads.heads.core.batches import Rows, Scores
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.class_table import ClassTable
 from estimator_heads.heads.core.classifier import Classifier
-from estimator_heads.heads.core.list_losses import RULED_OUT
+from estimator_heads.heads.core.softmax import RULED_OUT
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.hits import HitRate
@@ -50,9 +50,8 @@ class SampledSoftmaxHead(Classifier):
         `SampledSoftmaxHead(tf.compat.v1.get_variable("items", [1_000_000, 64]), n_samples=1024)`
     """
 
-    _cannot_be_traced = (
-        True  # A trace would freeze weights that are tensors, and hide them from a tape.
-    )
+    # A trace would freeze weights that are tensors, and hide them from a tape.
+    _cannot_be_traced = True
     _trains_without_metrics = True
     _samples = False
 
@@ -79,7 +78,7 @@ class SampledSoftmaxHead(Classifier):
         self._sampler = validation.choice(owner, "sampler", sampler, sampling.SAMPLERS)
         self._top_k = arguments.top_k(owner, top_k, classes) or min(5, classes)
         super().__init__(
-            Kind.RETRIEVAL,
+            Kind.RETRIEVAL,  # Metrics get embeddings and ranks, and no logit for each class.
             classes,
             label_vocabulary,
             name,
@@ -101,7 +100,7 @@ class SampledSoftmaxHead(Classifier):
         return tensors.class_ids(ids, self.task.classes, checks)
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """The sampled loss. A drawn class counts for as many as it stands for, bar the label."""
+        """The loss that training uses. A drawn class counts for all that it stands for."""
         drawn, log_counts = sampling.draw(self._sampler, self._n_samples, self.task.classes)
         wrong = tf.where(
             tf.equal(labels, drawn), RULED_OUT, self._table.logits(logits, drawn) - log_counts
@@ -125,7 +124,7 @@ class SampledSoftmaxHead(Classifier):
 
     def own_metrics(self) -> list[Metric]:
         keys = {self._top_k: f"top_{self._top_k}_accuracy", 1: "accuracy"}
-        return [HitRate(tuple(keys), tuple(keys.values()))]
+        return [HitRate(tuple(keys.items()))]
 
     @property
     def _variables(self) -> tuple[Variable, ...]:
@@ -139,7 +138,8 @@ class SampledSoftmaxHead(Classifier):
         losses = summary.log_total - self._table.own_logits(rows.logits, rows.labels)
         is_ahead = tf.math.cumprod(tf.cast(tf.not_equal(summary.ids, rows.labels), tf.float32), 1)
         # No class ties with the label, since the lower id wins, as it does in the predictions.
-        return Scores(losses, tf.reduce_sum(is_ahead, 1, keepdims=True) * [1.0, 0.0])
+        ahead = tf.reduce_sum(is_ahead, 1, keepdims=True)
+        return Scores(losses, rivals=tf.concat([ahead, tf.zeros_like(ahead)], 1))
 
     def _in_mode(self, mode: str | None) -> "SampledSoftmaxHead":
         is_worth_it = self._n_samples < self.task.classes
@@ -147,6 +147,7 @@ class SampledSoftmaxHead(Classifier):
 
     @functools.cached_property
     def _sampling_twin(self) -> "SampledSoftmaxHead":
+        """This head with the sampled loss. It is another object, so that no cache mixes them."""
         twin = copy.copy(self)
         twin._samples = True
         return twin

@@ -21,7 +21,9 @@ _MOST_TASKS = 256
 
 @dataclasses.dataclass(frozen=True)
 class Curves(Metric):
-    """Curves to draw, with `eh.plots.draw` or in TensorBoard. They cost an update nothing.
+    """Curves to draw, with `eh.plots.draw` or in TensorBoard.
+
+    They share AUC's histogram, unless the head has `auc_thresholds`: then they add that histogram.
 
     | Key | Shape | Holds |
     |---|---|---|

@@ -13,6 +13,9 @@ from estimator_heads.metrics.batch import Batch, Kind, Task
 
 _Vector = npt.NDArray[Any]
 
+NO_ID = -0x5EC7_10F2_9A3B_D4E1
+"""Fills the gaps of a sparse feature of integers. Unlike -1, it is nobody's real id."""
+
 
 @dataclasses.dataclass(frozen=True)
 class GroupedAUC(Metric):
@@ -20,7 +23,7 @@ class GroupedAUC(Metric):
 
     Without a weight column, a group's weight is its number of rows. The result is exact for any
     order and batching, and NaN if no group has both classes. A multi-task head reports each task,
-    and their mean.
+    and their mean. A row is left out if its id is `""`, or is absent from a sparse feature.
 
     The rows are kept on the host: 8 bytes each, plus 12 for each task and 2 for each sliced
     feature. A distinct string id takes some 150 bytes more. Computing the result briefly takes

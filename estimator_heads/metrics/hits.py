@@ -13,20 +13,19 @@ class HitRate(Metric):
     """The share of rows whose answer is among the best `k`. A tie counts as a fair draw would.
 
     Attributes:
-        top_k: Each `k`.
-        keys: The key of the result for each.
+        keys: Pairs of a `k` and the key of its result.
     """
 
-    top_k: tuple[int, ...]
-    keys: tuple[str, ...]
+    keys: tuple[tuple[int, str], ...]
     name = "hit_rate"
     higher_is_better = True
     kinds = (Kind.RETRIEVAL,)
 
     def sums(self, batch: Batch) -> Sums:
         ahead, tied = tf.split(batch.rivals, 2, 1)
-        chances = tf.clip_by_value((list(map(float, self.top_k)) - ahead) / (tied + 1), 0, 1)
+        chances = tf.clip_by_value(([float(k) for k, _ in self.keys] - ahead) / (tied + 1), 0, 1)
         return {"hits": batch.total(chances, axis=0), "weight": batch.weight}
 
     def result(self, sums: Totals) -> Result:
-        return dict(zip(self.keys, tf.unstack(ratio(sums["hits"], sums["weight"])), strict=True))
+        rates = tf.unstack(ratio(sums["hits"], sums["weight"]))
+        return {key: rate for (_, key), rate in zip(self.keys, rates, strict=True)}

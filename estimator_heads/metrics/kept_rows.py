@@ -1,5 +1,6 @@
 """Keeps rows in the host's memory, beside a head's sums, for `GroupedAUC`."""
 
+import itertools
 import math
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import tensorflow as tf
 from estimator_heads import placement, validation
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.batch import Batch, Task
-from estimator_heads.metrics.grouped_auc import GroupedAUC
+from estimator_heads.metrics.grouped_auc import NO_ID, GroupedAUC
 from estimator_heads.metrics.layout import HeadLayout, KeptRows, Packed
 from estimator_heads.metrics.means import AverageLoss
 from estimator_heads.metrics.slicing import Slicing
@@ -117,7 +118,8 @@ class _RowStore:
     def __init__(self, layout: RowKeepingLayout, metric: GroupedAUC) -> None:
         self._layout, self._metric, self.keys = layout, metric, layout.keys_of(metric)
         sliced_features = len(layout.slicing.features) if layout.slicing else 0
-        numbers = [(name, np.float32, (layout.task.columns,)) for name in KeptRows._fields[1:4]]
+        by_task = (np.float32, (layout.task.columns,))
+        numbers = [(name, *by_task) for name in ("logits", "labels", "weights")]
         self._record = np.dtype(
             [("groups", np.int64), *numbers, ("segments", np.int16, (sliced_features,))]
         )
@@ -132,7 +134,8 @@ class _RowStore:
     def add(
         self, groups: _Array, logits: _Array, labels: _Array, weights: _Array, *segments: _Array
     ) -> bool:
-        rows, is_kept = np.empty(len(groups), self._record), weights.any(1)
+        has_an_id = groups != (b"" if groups.dtype == object else NO_ID)
+        rows, is_kept = np.empty(len(groups), self._record), weights.any(1) & has_an_id
         rows["logits"], rows["labels"], rows["weights"] = logits, labels, weights
         rows["segments"] = np.transpose(segments)
         with self._lock:
@@ -156,11 +159,11 @@ class _RowStore:
         with self._lock:
             rows = np.frombuffer(bytes(self._bytes), self._record)
         values = self._metric.of_rows(task, rows)
-        for column, segments in enumerate(rows["segments"].T if slicing else ()):
-            assert slicing is not None
+        by_feature = itertools.pairwise(slicing.starts if slicing else ())
+        for segments, (first, stop) in zip(rows["segments"].T, by_feature, strict=True):
             order = np.argsort(segments, kind="stable")
+            edges = np.searchsorted(segments[order], range(first, stop))
             # The feature's last segment holds the values that are not listed.
-            edges = np.searchsorted(segments[order], range(*slicing.starts[column : column + 2]))
             for inside in np.split(order, edges)[1:-1]:
                 values += self._metric.of_rows(task, rows[inside])
         return np.array(values, np.float32)

@@ -47,7 +47,7 @@ class _Ranking:
 
     def list_weights(self, importance: tf.Tensor) -> tf.Tensor:
         """The mean of each list's item weights, by importance. It is 0 if nothing is relevant."""
-        return ratio(_row_sums(self.weights * importance), _row_sums(importance))
+        return ratio(row_sums(self.weights * importance), row_sums(importance))
 
 
 class _MeanOverLists(Metric):
@@ -98,7 +98,7 @@ class MeanReciprocalRank(_MeanOverLists):
         # This is the chance of a relevant item at a rank, given that none came earlier.
         chance = tf.minimum(relevant_in_tie / (ranking.tied - ranking.place_in_tie + 1), 1)
         is_first = chance * tf.math.cumprod(1 - chance, 1, exclusive=True)
-        reciprocal_ranks = _row_sums(is_first / ranking.rank)
+        reciprocal_ranks = row_sums(is_first / ranking.rank)
         return {"total": batch.sum(weights * reciprocal_ranks), "weight": batch.sum(weights)}
 
 
@@ -114,9 +114,7 @@ class MeanAveragePrecision(_MeanOverLists):
         density = ratio(relevant_in_tie - 1, ranking.tied - 1)
         precisions = (relevant_above + 1 + (ranking.place_in_tie - 1) * density) / ranking.rank
         importance = ranking.relevant * ranking.weights
-        averages = ratio(
-            _row_sums(ranking.expected(importance) * precisions), _row_sums(importance)
-        )
+        averages = ratio(row_sums(ranking.expected(importance) * precisions), row_sums(importance))
         return {"total": batch.sum(weights * averages), "weight": batch.sum(weights)}
 
 
@@ -130,5 +128,5 @@ def _weights_by_relevance(batch: Batch) -> tf.Tensor:
     return ranking.list_weights(ranking.relevant)
 
 
-def _row_sums(values: tf.Tensor) -> tf.Tensor:
+def row_sums(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(values, 1, keepdims=True)

@@ -39,8 +39,7 @@ class Slicing:
             )
         self._owner = owner
         self.features = validation.words(owner, "the features of slices", list(slices))
-        arguments = [f"slices[{feature!r}]" for feature in self.features]
-        listed = list(map(_listed, itertools.repeat(owner), arguments, slices.values()))
+        listed = [_listed(owner, f"slices[{key!r}]", values) for key, values in slices.items()]
         validation.count(owner, "the number of slices", sum(map(len, listed)), 1, MOST_SLICES)
         self._lookups = list(map(_lookup, listed))
         self.starts = [0, *itertools.accumulate(len(values) + 1 for values in listed)]
@@ -49,6 +48,7 @@ class Slicing:
             for feature, start, values in zip(self.features, self.starts, listed, strict=False)
             for position, value in enumerate(values)
         }
+        validation.distinct(owner, "the names of slices", self.names.values())
 
     def segments(self, features: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, ...]:
         """For each feature, the segment of each row, as int64 `[rows]`."""

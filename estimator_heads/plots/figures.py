@@ -27,7 +27,8 @@ def draw(
     """Draws an evaluation's curves, confusion matrices and slices.
 
     Args:
-        results: What `evaluate` returned, for a head with `Curves`, `ConfusionMatrix` or `slices`.
+        results: What `evaluate` returned, or the `metrics()`, of a head with `Curves`,
+            `ConfusionMatrix` or `slices`.
         path: Where to save the picture. Its ending, such as `.png` or `.svg`, picks the format.
         class_names: For the confusion matrix. With several heads, a dict of them by head name.
         metrics: The keys to show by slice, less any head's name. Defaults to one, such as `auc`.
@@ -42,6 +43,7 @@ def draw(
         raise TypeError(
             f"draw: results must be a dict, got {results!r:.200}. In Keras pass return_dict=True."
         )
+    results = {key: v.result() if hasattr(v, "result") else v for key, v in results.items()}
     found = panels.find(results, class_names, validation.words("draw", "metrics", metrics))
     if not found:
         raise ValueError(

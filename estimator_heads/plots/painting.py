@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_LINES, _MOST_SLICES, _MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 10, 24, 30, 8
-_LONGEST_NAME = 28
+_LONGEST_NAME = 22
 _GUIDE = "0.6"
 _CURVE_TEXTS = {
     curves.ROC: ("ROC", "false positive rate", "true positive rate"),
@@ -34,7 +34,12 @@ def _paint_curves(axes: "Axes", panel: Curves) -> None:
     title, across, up = _CURVE_TEXTS[panel.key]
     names, is_calibration = list(panel.lines)[:_MOST_LINES], panel.key == curves.CALIBRATION
     style = "o-" if is_calibration else "-"
-    lines = [axes.plot(*panel.lines[name][:, :2].T, style, markersize=3)[0] for name in names]
+    # A straight line between two precisions would flatter the tied scores in between.
+    joins = "steps-pre" if panel.key == curves.PRECISION_RECALL else "default"
+    lines = [
+        axes.plot(*panel.lines[name][:, :2].T, style, markersize=3, drawstyle=joins)[0]
+        for name in names
+    ]
     # Rare events have all their probabilities near 0.
     points = np.concatenate([panel.lines[name][:, :2].ravel() for name in names])
     top = (np.nan_to_num(points).max() or 1) if is_calibration else 1
@@ -54,11 +59,13 @@ def _paint_confusion(axes: "Axes", panel: Confusion) -> None:
     """Shades a cell by its share of the true class, so that rare classes can be read too."""
     matrix, count = panel.matrix, len(panel.classes)
     shares = matrix / np.maximum(matrix.sum(1, keepdims=True), np.finfo(np.float32).tiny)
-    axes.imshow(shares, "Blues", vmin=0, vmax=1, aspect="auto")
+    image = axes.imshow(shares, "Blues", vmin=0, vmax=1, aspect="auto")
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label="share of the row")
     axes.set(title=_shown(panel.key, 44), xlabel="predicted class", ylabel="true class")
     if count <= _MOST_NAMED_CLASSES:
-        names, size = list(map(_shown, panel.classes)), min(9, 200 / count)
-        axes.set_xticks(range(count), names, rotation=45, ha="right", fontsize=size)
+        names, size = list(map(_shown, panel.classes)), min(9, 150 / count)
+        angle, alignment = (45, "right") if count <= _MOST_NUMBERED_CLASSES else (90, "center")
+        axes.set_xticks(range(count), names, rotation=angle, ha=alignment, fontsize=size)
         axes.set_yticks(range(count), names, fontsize=size)
     if count <= _MOST_NUMBERED_CLASSES:
         for (row, column), weight in np.ndenumerate(matrix):

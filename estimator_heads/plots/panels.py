@@ -104,10 +104,12 @@ def _slices(results: Results, metrics: Sequence[str] | None) -> Iterator[Slices]
 def _sliced_values(results: Results) -> dict[tuple[str, str], list[str]]:
     """The values by head and feature, from the keys `rows[/<feature>=<value>][/<head>]`."""
     endings = under(results, RowCount.name)
-    heads = sorted((ending for ending in endings if "=" not in ending), key=len, reverse=True)
+    tails = {ending[at + 1 :] for ending in endings for at, c in enumerate(ending) if c == "/"}
+    heads = [each for each in endings if "=" not in each or each in tails]
     found: dict[tuple[str, str], list[str]] = {}
-    for ending in (each for each in endings if "=" in each):
-        for head in [each for each in heads if not each or ending.endswith(f"/{each}")][:1]:
+    for ending in (each for each in endings if each not in heads):
+        owners = [head for head in heads if not head or ending.endswith(f"/{head}")]
+        if (head := max(owners, key=len, default=None)) is not None:
             feature, _, value = (ending[: -len(head) - 1] if head else ending).partition("=")
             found.setdefault((head, feature), []).append(value)
     return found

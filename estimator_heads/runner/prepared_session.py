@@ -33,10 +33,10 @@ class PreparedSession(Session):  # type: ignore[misc]
         options: tf.compat.v1.RunOptions | None = None,
         run_metadata: tf.compat.v1.RunMetadata | None = None,
     ) -> Any:
-        if feed_dict or (options is not None and options.ByteSize()):
-            return super().run(fetches, feed_dict, options, run_metadata)
         leaves: list[object] = []  # They are kept, so that no other object gets one of their ids.
         key = _key(fetches, leaves)
+        if not leaves or feed_dict or (options is not None and options.ByteSize()):
+            return super().run(fetches, feed_dict, options, run_metadata)
         if key not in self._prepared:
             if len(self._prepared) == _MOST_KINDS_OF_RUN:
                 self._prepared.clear()

@@ -37,20 +37,20 @@ class Pool(NamedTuple):
 
 def candidates_for(rows: Rows, embeddings: tf.Tensor) -> Pool:
     """The pool, from this copy's rows. Their `loss_feature` is the sampling probability."""
-    copy, shape = replicas.current(), tf.shape(rows.labels)
+    replica, shape = replicas.current(), tf.shape(rows.labels)
     is_real = tf.ones(shape) if rows.masked is None else tf.cast(~rows.masked, tf.float32)
     logs = tf.zeros(shape) if rows.loss_feature is None else tf.math.log(rows.loss_feature)
-    # A program that has called `whole_batch` itself gives each copy all the rows.
-    is_joined = joining.comes_from_joins_alone(embeddings) and not copy.has_own_rows(embeddings)
     # A row's tag finds it again among the rows of all copies, however those were divided.
-    tags = (
-        tf.cast(tf.range(shape[0]), tf.int64)[:, None] + tf.cast(copy.index, tf.int64) * _MOST_ROWS
-    )
+    places = tf.cast(tf.range(shape[0]), tf.int64)[:, None]
+    tags = places + tf.cast(replica.index, tf.int64) * _MOST_ROWS
+    # Each join is an exchange between devices, so the columns of one dtype travel together.
     floats, integers = tf.concat([embeddings, logs, is_real], 1), tf.concat([tags, rows.labels], 1)
-    if not is_joined:
+    # A program that has called `whole_batch` itself has given each copy all the rows.
+    if not joining.comes_from_joins_alone(embeddings) or replica.has_own_rows(embeddings):
         with joining.unmarked():
-            floats, integers = copy.join(floats), copy.join(integers)
-    is_own = tf.equal(tags, integers[:, 0])
-    is_a_duplicate = tf.equal(rows.labels, integers[:, 1]) & tf.not_equal(rows.labels, UNKNOWN_ID)
-    is_wrong = (floats[:, -1] > 0) & ~is_own & ~is_a_duplicate
-    return Pool(floats[:, :-2], floats[:, -2], is_own, is_wrong)
+            floats, integers = replica.join(floats), replica.join(integers)
+    all_embeddings, all_logs, all_are_real = floats[:, :-2], floats[:, -2], floats[:, -1] > 0
+    all_tags, all_ids = integers[:, 0], integers[:, 1]
+    is_own = tf.equal(tags, all_tags)
+    is_a_duplicate = tf.equal(rows.labels, all_ids) & tf.not_equal(rows.labels, UNKNOWN_ID)
+    return Pool(all_embeddings, all_logs, is_own, all_are_real & ~is_own & ~is_a_duplicate)

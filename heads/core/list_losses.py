@@ -5,8 +5,7 @@ A negative label marks padding, whose term is 0.
 
 import tensorflow as tf
 
-RULED_OUT = -1e30
-"""A score that softmax ignores. Unlike -inf, it leaves a row of nothing else finite."""
+from estimator_heads.heads.core.softmax import RULED_OUT
 
 
 def softmax(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:

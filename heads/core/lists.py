@@ -10,7 +10,7 @@ import tensorflow as tf
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.batches import Inputs
-from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.checks import Checks, as_value_errors
 from estimator_heads.type_aliases import Labels
 
 PADDING = -1.0
@@ -29,6 +29,8 @@ class Items(NamedTuple):
 
 def as_lists(owner: str, argument: str, value: Labels) -> Lists:
     """A float32 tensor, which is ragged or sparse if the lists differ in length."""
+    if isinstance(value, tf.SparseTensor):
+        value = _checked_for_gaps(owner, argument, value)
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         return value.with_values(as_lists(owner, argument, value.values))
     # A column of a DataFrame holds its lists as objects.
@@ -39,6 +41,31 @@ def as_lists(owner: str, argument: str, value: Labels) -> Lists:
     return tensors.as_floats(owner, argument, value)
 
 
+def _checked_for_gaps(owner: str, argument: str, lists: tf.SparseTensor) -> tf.SparseTensor:
+    """An absent item is padding. A gap shows that the zeros were left out, as in a click matrix."""
+    rows, places = lists.indices[:, 0], lists.indices[:, 1]
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, lists.dense_shape[0])
+    checks = Checks(owner)
+    expected = (
+        f"sparse {argument} must hold every item of a list, zeros included, or be made dense. "
+        "They must leave no gap before the item at any place"
+    )
+    with as_value_errors(owner):
+        checks.require(places < tf.gather(lengths, rows), places, expected)
+        with checks.after_assertions():
+            return lists.with_values(tf.identity(lists.values))
+
+
+def checked_for_extra_scores(owner: str, scores: Lists, labels: Lists) -> Lists:
+    """The labels. Where neither has padding, a score without a label is a mistake."""
+    if isinstance(scores, tf.Tensor) or isinstance(labels, tf.Tensor):
+        return labels
+    n_scores, n_labels = (tf.size(each.values) for each in (scores, labels))
+    expected = "ragged labels must have as many items as the logits, got"
+    with Checks(owner).confirm(n_scores <= n_labels, expected, n_labels, "for", n_scores):
+        return tf.identity(labels)
+
+
 def width_of(lists: Sequence[Lists]) -> tf.Tensor:
     """The length of the longest list in any of these."""
     shapes = [
@@ -47,6 +74,7 @@ def width_of(lists: Sequence[Lists]) -> tf.Tensor:
         else tf.shape(each)
         for each in lists
     ]
+    # The ones give a second axis to weights that have none.
     return tf.reduce_max([tf.concat([shape, [1, 1]], 0)[1] for shape in shapes])
 
 
@@ -65,16 +93,16 @@ def padded_for_all_copies(scores: Lists) -> tf.Tensor:
     """`padded` to the longest list of the whole batch, so that towers' predictions line up."""
     if isinstance(scores, tf.Tensor) or tf.executing_eagerly():
         return padded(scores, -math.inf)
-    with joining.unmarked():
-        widths = replicas.current().join(
-            tf.fill(tf.shape(padded(scores, 0.0))[:1], width_of([scores]))
-        )
-    return padded(scores, -math.inf, tf.maximum(tf.reduce_max(widths), width_of([scores])))
+    rows = scores.nrows() if isinstance(scores, tf.RaggedTensor) else scores.dense_shape[0]
+    own_width = width_of([scores])
+    with joining.unmarked():  # Only rows can be joined, so each row carries the width.
+        widths = replicas.current().join(tf.fill([rows], own_width))
+    return padded(scores, -math.inf, tf.maximum(tf.reduce_max(widths), own_width))
 
 
 def with_last_axis(owner: str, scores: tf.Tensor) -> tf.Tensor:
     """Scores as `[batch, list, 1]`, which are logits as any head has them."""
-    if scores.shape.rank is None:
+    if scores.shape.rank is None:  # This adds the last axis, unless it is there.
         return tf.reshape(scores, tf.concat([tf.shape(scores), [1]], 0)[:3])
     if scores.shape.rank not in (2, 3):
         raise ValueError(f"{owner}: logits must have shape [batch, list], got {scores.shape}.")

@@ -12,7 +12,7 @@ from estimator_heads.heads.core.checks import Checks
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.grouped_auc import GroupedAUC
+from estimator_heads.metrics.grouped_auc import NO_ID, GroupedAUC
 from estimator_heads.metrics.kept_rows import RowKeepingAccumulator, RowKeepingLayout
 from estimator_heads.metrics.layout import HeadLayout, Packed, layout_of
 from estimator_heads.metrics.means import AverageLoss, RowCount
@@ -65,8 +65,16 @@ class MetricSet:
 
     def read_features(self, features: Features) -> dict[str, tf.Tensor]:
         """The `feature_names` as dense tensors."""
+        groups = {metric.feature for metric in self.metrics if isinstance(metric, GroupedAUC)}
         return {
-            name: weights.feature(self.owner, "required feature", name, features, densify=True)
+            # To feature columns, -1 means that there is no value.
+            name: weights.feature(
+                self.owner,
+                "required feature",
+                name,
+                features,
+                absent_id=NO_ID if name in groups else -1,
+            )
             for name in self.feature_names
         }
 
@@ -77,14 +85,20 @@ class MetricSet:
                 f"{self.owner}: GroupedAUC keeps rows on the host, which XLA and TPUs cannot do. "
                 "Evaluate without jit_compile or with eval_on_tpu=False, or report slices instead."
             )
-        if features:
-            rows = batch.logits if self.task.kind is Kind.RANKING else logits
-            batch = dataclasses.replace(batch, features=self._columns(batch, rows, features))
-        return self.layout.pack(batch)
+        if not features:
+            return self.layout.pack(batch)
+        # A list is one row, whose features are the list's and not its items'.
+        rows = batch.weights if self.task.kind is Kind.RANKING else logits
+        checks = Checks(self.owner)
+        batch = dataclasses.replace(batch, features=self._columns(batch, rows, features, checks))
+        with checks.after_assertions():
+            return self.layout.pack(batch)
 
-    def _columns(self, batch: Batch, logits: tf.Tensor, features: _Tensors) -> _Tensors:
+    def _columns(
+        self, batch: Batch, logits: tf.Tensor, features: _Tensors, checks: Checks
+    ) -> _Tensors:
         """Each feature as `[rows, 1]`."""
-        checks, columns = Checks(self.owner), {}
+        columns = {}
         masked = tf.reduce_all(tf.equal(batch.weights, 0.0), 1, keepdims=True)
         for name, values in features.items():
             argument = f"the required feature {name!r}"

@@ -3,8 +3,6 @@
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat
-
 SAMPLERS = ("uniform", "log_uniform")
 
 
@@ -17,7 +15,7 @@ def draw(sampler: str, count: int, classes: int) -> tuple[tf.Tensor, tf.Tensor]:
     octaves = int(classes + 1).bit_length() - 1 if sampler == "log_uniform" else 1
     starts = 2 ** np.arange(octaves) - 1
     lengths = np.diff([*starts, classes])
-    dtype = tf.int32 if compat.in_xla() else tf.int64  # A TPU only emulates 64 bits.
+    dtype = tf.int32  # A TPU only emulates 64 bits.
     for_range, for_class = tf.unstack(_random_integers([2, count], dtype, salt=classes))
     octave = for_range % octaves
     start, length = (tf.gather(tf.constant(each, dtype), octave) for each in (starts, lengths))

@@ -7,6 +7,9 @@ import tensorflow as tf
 from estimator_heads import compat
 from estimator_heads.picking import is_at, pick
 
+RULED_OUT = -1e30
+"""A score that softmax ignores. Unlike -inf, it leaves a row of nothing else finite."""
+
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """`[rows, 1]`, from logits `[rows, classes]` and int64 ids `[rows, 1]` or rows of shares."""

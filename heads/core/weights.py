@@ -38,28 +38,31 @@ def feature(
     features: Features,
     names: Sequence[str] | None = None,
     *,
-    densify: bool = False,
+    absent_id: int | None = None,
 ) -> tf.Tensor:
     """The feature that one of a head's arguments names, with its columns in the order `names`.
 
-    With `densify` it may be sparse or ragged, as the parser of a categorical column makes it.
+    With an `absent_id` it may be sparse or ragged, as the parser of a categorical column makes it.
+    A row without a value then gets that integer, or "", or NaN.
     """
     if not isinstance(features, Mapping) or key not in features:
         got = list(features) if isinstance(features, Mapping) else type(features).__name__
         raise ValueError(f"{owner}: features must hold the {argument} {key!r}, got {got}.")
     argument = f"the {argument} {key!r}"
     value = tables.in_order(owner, argument, features[key], names)
-    if densify and isinstance(value, tf.SparseTensor | tf.RaggedTensor):
-        return _without_gaps(value)
+    if absent_id is not None and isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+        return _without_gaps(value, absent_id)
     return tensors.as_tensor(owner, argument, value)
 
 
-def _without_gaps(value: tf.SparseTensor | tf.RaggedTensor) -> tf.Tensor:
-    """A row without a value gets "" or -1, which is what feature columns take for a missing one."""
+def _without_gaps(value: tf.SparseTensor | tf.RaggedTensor, absent_id: int) -> tf.Tensor:
     sparse = value.to_sparse() if isinstance(value, tf.RaggedTensor) else value
+    sparse = tf.cast(sparse, tf.int64) if sparse.dtype.is_integer else sparse
     # A batch in which no row has a value is 0 wide.
     shape = tf.concat([sparse.dense_shape[:1], tf.maximum(sparse.dense_shape[1:], 1)], 0)
-    missing = "" if sparse.dtype == tf.string else -1 if sparse.dtype.is_integer else math.nan
+    missing = (
+        "" if sparse.dtype == tf.string else absent_id if sparse.dtype.is_integer else math.nan
+    )
     return tf.sparse.to_dense(tf.SparseTensor(sparse.indices, sparse.values, shape), missing, False)
 
 

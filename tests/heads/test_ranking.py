@@ -121,6 +121,24 @@ def test_a_label_without_a_score_is_an_error():
         eh.RankingHead().loss([[1.0, 0.0], [1.0, 2.0]], [[1.0, 0.0], [1.0]])
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (lambda: tf.sparse.from_dense([[0, 1, 0], [1, 0, 0]]), "zeros included"),
+        (lambda: tf.ragged.constant([[1, 0], [1]]), "as many items as the logits"),
+    ],
+)
+def test_labels_that_leave_items_out_are_errors(labels, message):
+    with pytest.raises(ValueError, match=message):
+        eh.RankingHead().loss(labels(), tf.ragged.constant([[1.0, 2.0, 3.0], [1.0]]))
+
+
+def test_a_feature_of_each_item_is_no_slice():
+    head, pairs = eh.RankingHead(slices={"kind": [1]}), np.ones([2, 2], int)
+    with pytest.raises(ValueError, match="feature 'kind' must have the leading axes"):
+        measured(head, pairs, pairs, {"kind": pairs})
+
+
 def test_towers_pad_ragged_predictions_alike():
     labels, scores = draw()
 

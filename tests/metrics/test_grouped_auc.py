@@ -37,6 +37,14 @@ def test_any_order_and_batching(ids):
         assert np.isnan(metrics["grouped_auc"].result())
 
 
+@pytest.mark.parametrize("user", [-1, "ann"])
+def test_rows_without_an_id_are_no_group(user):
+    head, ids = head_with(), tf.ragged.constant([[user], [user], [], []])
+    features, logits = {"user": ids, "w": np.ones(4)}, [[0.0], [1.0], [1.0], [0.0]]
+    metrics = head.update_metrics(head.metrics(), features, logits, [0, 1, 0, 1])
+    assert metrics["grouped_auc"].result() == 1
+
+
 def test_what_it_cannot_do_is_refused():
     head = head_with(max_rows=100)
     with pytest.raises(ValueError, match="keeps at most 100 rows"):

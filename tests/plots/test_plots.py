@@ -75,3 +75,12 @@ def test_the_example_finds_what_its_simulation_hides(tmp_path):
     results = clicks.main(str(tmp_path / "evaluation.png"))
     assert results["auc/click"] > results["grouped_auc/click"] > 0.7
     assert results["auc/click/country=Norway"] < 0.6
+
+
+def test_ties_do_not_flatter_the_drawn_precision():
+    head = eh.BinaryClassHead(name="lr=0.1", slices={"c": [0]}, extra_metrics=[eh.metrics.Curves()])
+    zeros, labels = np.zeros([100, 1], int), np.arange(100) == 0
+    figure = eh.plots.draw(head.update_metrics(head.metrics(), {"c": zeros}, zeros, labels))
+    recall, precision = figure.axes[1].lines[0].get_path().vertices.T
+    assert np.diff(recall) @ (precision[1:] + precision[:-1]) / 2 == pytest.approx(0.01)
+    assert figure.axes[3].get_title() == "auc/lr=0.1 by c"
