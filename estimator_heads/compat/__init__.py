@@ -8,10 +8,11 @@ import contextvars
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
 from tensorflow.python.distribute import distribute_lib
@@ -33,7 +34,6 @@ HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
 
-_T = TypeVar("_T")
 _is_a_tpu_shard = contextvars.ContextVar("is_a_tpu_shard", default=False)
 
 
@@ -94,9 +94,18 @@ def imaginary_tpu(cores: int) -> Iterator[None]:
         yield
 
 
-def call_in_session(session: tf.compat.v1.Session, prepared: Callable[[], _T]) -> _T:
-    """Calls what `make_callable` gave. As in `run`, an error says where its op was built."""
-    return session._do_call(prepared)  # type: ignore[no-any-return]
+def compiled_run(
+    session: tf.compat.v1.Session, tensors: Sequence[tf.Tensor], ops: Sequence[tf.Operation]
+) -> Callable[[], Sequence[object]]:
+    """The shortest way to run these, which gives the tensors' values.
+
+    As with `session.run`, an error says where its op was built.
+    """
+    options = config_pb2.CallableOptions(
+        fetch=[tensor.name for tensor in tensors], target=[op.name for op in ops]
+    )
+    call = session._do_call(session._make_callable_from_options, options)
+    return functools.partial(session._do_call, call)
 
 
 def cross_shard_parts(

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
@@ -16,12 +15,10 @@ from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Listener, Scaffold
-from estimator_heads.runner import checkpoints, events, sessions, strategies
+from estimator_heads.runner import checkpoints, events, reporting, sessions, strategies
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
-from estimator_heads.runner.inputs import InputFn, StartIterator
+from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.models import Model
-from estimator_heads.runner.progress import ShowProgress
-from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec, PredictionTensors
 from estimator_heads.type_aliases import Hook
@@ -43,8 +40,8 @@ def train(
         own_hooks += spec.training_hooks
         saving, termination = _saving(model, scaffold, own_hooks, listeners, stack)
         hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *own_hooks]
-        hooks += _reporting_hooks(config, spec, scaffold)
-        hooks += _progress("Training", model, input_hooks, _train.get_global_step())
+        hooks += reporting.training_hooks(config, spec, scaffold)
+        hooks += reporting.progress_hooks("Training", model, input_hooks, _train.get_global_step())
         hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
@@ -105,35 +102,6 @@ def _check_nothing_is_written_over(model: Model, prefix: str) -> None:
         )
 
 
-def _reporting_hooks(config: RunConfig, spec: EstimatorSpec, scaffold: Scaffold) -> list[Hook]:
-    """The hooks that log the loss and the speed, and write summaries."""
-    summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
-    if not any(summary.op.name == "loss" for summary in summaries):
-        tf.compat.v1.summary.scalar("loss", spec.loss)
-    hooks, directory = [], config.model_dir
-    if every := config.log_step_count_steps:
-        logged = {"loss": spec.loss, "step": _train.get_global_step()}
-        hooks.append(_train.LoggingTensorHook(logged, every))
-        if config.is_chief:
-            hooks.append(_train.StepCounterHook(every, output_dir=directory))
-    if config.is_chief and (every := config.save_summary_steps):
-        hooks.append(_train.SummarySaverHook(every, output_dir=directory, scaffold=scaffold))
-    return hooks
-
-
-def _progress(
-    activity: str, model: Model, input_hooks: Sequence[Hook], counter: tf.Variable | None = None
-) -> list[Hook]:
-    """The hook that shows progress towards the first of the limits and the end of the input."""
-
-    def limit(first: int) -> int | None:
-        lengths = [hook.batches for hook in input_hooks if isinstance(hook, StartIterator)]
-        ends = [model.max_steps, *(more and first + more for more in (model.steps, *lengths))]
-        return min((int(end) for end in ends if end and math.isfinite(end)), default=None)
-
-    return [ShowProgress(activity, limit, counter)] if model.config.log_step_count_steps else []
-
-
 def evaluate(
     model: Model, source_fn: InputFn, steps: int | None, hooks: Sequence[Hook], directory: str
 ) -> events.Results:
@@ -152,7 +120,9 @@ def evaluate(
         update = tf.group([update for _, update in metrics.values()])
         final = _train.FinalOpsHook(values | {"global_step": _train.get_global_step()})
         hooks = [*input_hooks, *hooks, *spec.evaluation_hooks, final]
-        hooks += _progress("Evaluating", dataclasses.replace(model, steps=steps), input_hooks)
+        hooks += reporting.progress_hooks(
+            "Evaluating", dataclasses.replace(model, steps=steps), input_hooks
+        )
         batches = 0
         creator = _reading_sessions(model, spec)
         with _train.MonitoredSession(creator, hooks) as session:
@@ -179,7 +149,7 @@ def predict(
     with model.new_graph() as graph:
         spec, input_hooks = model.build(source_fn)
     hooks = [*input_hooks, *hooks, *spec.prediction_hooks]
-    hooks += _progress("Predicting", model, input_hooks)
+    hooks += reporting.progress_hooks("Predicting", model, input_hooks)
     fetches = spec.predictions if keys is None else _select_predictions(spec.predictions, keys)
 
     def run_session() -> Generator[Any, None, None]:

@@ -4,7 +4,7 @@
 a small network's whole step.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,17 +13,18 @@ from estimator_heads import compat
 from estimator_heads.hooks import Session
 
 _MOST_KINDS_OF_RUN = 64
+_PLAIN_FETCHES = (tf.Tensor, tf.Operation, tf.Variable)
 
 
 class PreparedSession(Session):  # type: ignore[misc]
-    """Gives the results and errors of a plain session."""
+    """Gives the results and errors of a plain session, which does any run that is unusual."""
 
-    _prepared: dict[Hashable, tuple[Callable[[], Any], list[object]]]
+    _runs: dict[tuple[int, ...], "_Run"]
 
     @classmethod
     def converted(cls, session: Session) -> Session:
         """Changes a session in place, since TensorFlow's session creators take no class."""
-        session.__class__, session._prepared = cls, {}
+        session.__class__, session._runs = cls, {}
         return session
 
     def run(
@@ -33,26 +34,62 @@ class PreparedSession(Session):  # type: ignore[misc]
         options: tf.compat.v1.RunOptions | None = None,
         run_metadata: tf.compat.v1.RunMetadata | None = None,
     ) -> Any:
-        leaves: list[object] = []  # They are kept, so that no other object gets one of their ids.
-        key = _key(fetches, leaves)
-        if not leaves or feed_dict or (options is not None and options.ByteSize()):
-            return super().run(fetches, feed_dict, options, run_metadata)
-        if key not in self._prepared:
-            if len(self._prepared) == _MOST_KINDS_OF_RUN:
-                self._prepared.clear()
-            self._prepared[key] = self.make_callable(fetches), leaves
-        return compat.call_in_session(self, self._prepared[key][0])
+        is_usual = not feed_dict and (options is None or not options.ByteSize())
+        if is_usual and (prepared := self._run_for(_leaves(fetches))).call is not None:
+            return _filled(fetches, dict(zip(prepared.ids, prepared.call(), strict=True)))
+        return super().run(fetches, feed_dict, options, run_metadata)
+
+    def _run_for(self, leaves: list[object]) -> "_Run":
+        key = tuple(map(id, leaves))
+        if key not in self._runs:
+            if len(self._runs) == _MOST_KINDS_OF_RUN:
+                self._runs.clear()
+            self._runs[key] = _Run(self, leaves)
+        return self._runs[key]
 
     def close(self) -> None:
-        self._prepared.clear()  # They refer to the session, and would keep its variables in memory.
+        self._runs.clear()  # They refer to the session, and would keep its variables in memory.
         super().close()
 
 
-def _key(fetches: object, leaves: list[object]) -> Hashable:
-    """Equal for the same objects in the same nesting. Those objects are added to `leaves`."""
-    if isinstance(fetches, list | tuple):
-        return type(fetches), *[_key(each, leaves) for each in fetches]
-    if isinstance(fetches, Mapping):
-        return type(fetches), *fetches, *[_key(each, leaves) for each in fetches.values()]
-    leaves.append(fetches)
-    return id(fetches)
+class _Run:
+    """One set of fetches, compiled.
+
+    Attributes:
+        call: Runs them, and gives the values of those that are not ops. It is `None` unless all
+            are dense tensors, ops or variables of the session's graph.
+        ids: The id of the fetch for each of those values.
+    """
+
+    def __init__(self, session: Session, leaves: Sequence[object]) -> None:
+        self._leaves = {id(leaf): leaf for leaf in leaves}  # No other object may get their ids.
+        self.call: Callable[[], Sequence[object]] | None = None
+        if not leaves or not all(isinstance(each, _PLAIN_FETCHES) for each in leaves):
+            return
+        graph = session.graph
+        found = {key: graph.as_graph_element(leaf) for key, leaf in self._leaves.items()}
+        if all(map(graph.is_fetchable, found.values())):
+            self.ids = [key for key, each in found.items() if isinstance(each, tf.Tensor)]
+            ops = [each for each in found.values() if isinstance(each, tf.Operation)]
+            self.call = compat.compiled_run(session, [found[key] for key in self.ids], ops)
+
+
+def _leaves(fetches: Any) -> list[object]:
+    """What plain dicts, lists and tuples hold. `tf.nest` would sort the keys, which are hooks."""
+    kind = type(fetches)
+    if kind not in (dict, list, tuple):
+        return [fetches]
+    leaves = []
+    for each in fetches.values() if kind is dict else fetches:
+        leaves += _leaves(each)
+    return leaves
+
+
+def _filled(fetches: Any, values: Mapping[int, object]) -> object:
+    """The nesting of `fetches`, with the value for each leaf's id. An op has none."""
+    kind = type(fetches)
+    if kind is dict:
+        return {key: _filled(each, values) for key, each in fetches.items()}
+    if kind in (list, tuple):
+        return kind([_filled(each, values) for each in fetches])
+    return values.get(id(fetches))

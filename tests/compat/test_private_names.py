@@ -78,7 +78,7 @@ EVERYWHERE = [
     (tf.Graph, "_is_loss_scaled_by_optimizer _create_op_internal _functions"),
     (tf.Graph, "_add_function_recursive"),
     (op, "_set_attr"),
-    (lambda: v1.Session, "_do_call"),
+    (lambda: v1.Session, "_do_call _make_callable_from_options"),
     (tf.GradientTape, "_recording _tape"),
     (tf_module("ops.gradients_util"), "_GradientsHelper"),
     (tf_module("distribute.distribute_lib"), "StrategyBase"),

@@ -21,6 +21,10 @@ def test_any_fetches_give_what_a_plain_session_does():
         changing = [one]
         kinds = [one, one.op, "two:0", [], [one, two], (one, two), Pair(one, two), [[one], two]]
         kinds += [{"a": one, "b": two}, {"b": one, "a": two}, tf.sparse.from_dense([one])]
+        variable, ragged = tf.Variable("text"), tf.ragged.constant([[1], []])
+        kinds += [[variable, variable, variable.value(), one, one], {"r": ragged, "e": {}}]
+        for session in (plain, prepared):
+            session.run(variable.initializer)
         for fetches in kinds * 2:
             assert repr(prepared.run(fetches)) == repr(plain.run(fetches))
         assert prepared.run(changing) == [1]
