@@ -9,6 +9,7 @@ CURRENT := $(VENVS)/current
 ESTIMATOR := $(VENVS)/estimator
 # TensorFlow 2.15 has no wheels for Python 3.12 and later.
 HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < (3, 12) else "")')
+DEMO := $(VENVS)/demo
 OLDEST := $(VENVS)/oldest
 BESIDE_CPU := $(VENVS)/beside-cpu
 COMPILER := $(VENVS)/tpu-compiler
@@ -25,10 +26,10 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint bench clean
+.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
 
-demo: $(CURRENT)/.ready
-	@$(CURRENT)/bin/python examples/demo.py
+demo: $(DEMO)/.ready
+	@$(DEMO)/bin/python examples/demo.py
 
 demo-estimator: $(ESTIMATOR)/.ready
 	@$(ESTIMATOR)/bin/python examples/demo.py --runner=tf.estimator
@@ -75,12 +76,21 @@ lint: $(CURRENT)/.ready
 	$(CURRENT)/bin/mypy
 	$(CURRENT)/bin/lint-imports --no-cache
 
+reference: $(CURRENT)/.ready
+	$(CURRENT)/bin/python docs/reference.py > docs/reference.md
+
 bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready $(COMPILER)/.chips
 	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)
 	@$(WITH_COMPILER) $(CURRENT)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(COMPILER) .build *.egg-info
+	rm -rf $(DEMO) $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(COMPILER) .build *.egg-info
+
+$(DEMO)/.ready: setup.py
+	@echo "Installing TensorFlow and scikit-learn into $(DEMO)"
+	@$(PYTHON) -m venv $(DEMO)
+	@$(DEMO)/bin/pip install -q --no-compile -e . scikit-learn
+	@touch $@
 
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"

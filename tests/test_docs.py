@@ -4,6 +4,7 @@ A block is skipped on a stack that lacks what the line before it asks for:
 `<!-- needs: estimator -->` or `<!-- needs: no_estimator -->`.
 """
 
+import inspect
 import re
 import runpy
 import subprocess
@@ -11,6 +12,7 @@ import sys
 
 import pytest
 
+import estimator_heads as eh
 from tests.stacks import HAS_ESTIMATOR, ROOT, child_environment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,7 +36,22 @@ def test_examples_run(page, tmp_path, monkeypatch):
         runpy.run_path(str(program), run_name="__main__")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_reference_is_current_and_complete():
+    page = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == page, "Run `make reference`."
+    names = [name for name in eh.__all__ if not inspect.ismodule(getattr(eh, name))]
+    assert [name for name in names if f"| `{name}` |" not in page] == []

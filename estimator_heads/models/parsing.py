@@ -17,7 +17,13 @@ def classifier_parse_example_spec(
     label_default: object = None,
     weight_column: WeightColumn | None = None,
 ) -> dict[str, object]:
-    """`regressor_parse_example_spec`, for one label that is an integer by default."""
+    """`regressor_parse_example_spec`, for one label that is an integer by default.
+
+    The arguments and the result are as there.
+
+    Example:
+        `tf.io.parse_example(serialized, classifier_parse_example_spec(columns, "clicked"))`
+    """
     return regressor_parse_example_spec(
         feature_columns, label_key, label_dtype, label_default, 1, weight_column
     )

@@ -99,7 +99,7 @@ class Estimator:
         return sorted(matching.entries_of(self.__required_checkpoint()))
 
     def get_variable_value(self, name: str) -> Any:
-        """A variable of the latest checkpoint, as a NumPy array or scalar."""
+        """The variable `name` of the latest checkpoint, as a NumPy array or scalar."""
         return integrity.reader(self.__required_checkpoint()).get_tensor(name.removesuffix(":0"))
 
     def eval_dir(self, name: str | None = None) -> str:
@@ -126,6 +126,9 @@ class Estimator:
 
         Returns:
             This Estimator, so that calls can be chained.
+
+        Example:
+            `estimator.train(input_fn, max_steps=10_000)`
         """
         if steps is not None and max_steps is not None:
             raise ValueError(f"train takes steps or max_steps, got {steps} and {max_steps}.")
@@ -169,6 +172,9 @@ class Estimator:
 
         Returns:
             The metrics by name, `loss`, which is the mean over the batches, and `global_step`.
+
+        Example:
+            `estimator.evaluate(held_out_fn)["auc"]`
         """
         validation.optional_number("Estimator.evaluate", "steps", steps, least=1)
         model = self._model_to_run(self.__model(ModeKeys.EVAL, checkpoint_path))
@@ -176,9 +182,8 @@ class Estimator:
             validation.warn(
                 "RunConfig: evaluation runs on one device, whatever eval_distribute is."
             )
-            steps = (
-                steps and steps * strategy.num_replicas_in_sync
-            )  # Each would read its own batch.
+            # Each replica would have read a batch of its own.
+            steps = steps and steps * strategy.num_replicas_in_sync
         source_fn = self.__bound_input_fn(input_fn, model.mode)
         return loops.evaluate(model, source_fn, steps, read_hooks(hooks), self.eval_dir(name))
 
@@ -201,6 +206,9 @@ class Estimator:
 
         Yields:
             A NumPy array, or a dict of them, for each example, or `[batch, ...]` for each batch.
+
+        Example:
+            `[row["probabilities"] for row in estimator.predict(input_fn)]`
         """
         model = self._model_to_run(self.__model(ModeKeys.PREDICT, checkpoint_path))
         source_fn = self.__bound_input_fn(input_fn, model.mode)
@@ -231,6 +239,9 @@ class Estimator:
 
         Returns:
             The path of the new subdirectory, as bytes.
+
+        Example:
+            `tf.saved_model.load(estimator.export_saved_model("exports", receiver_fn))`
         """
         if experimental_mode != ModeKeys.PREDICT:
             advice = "Only predictions are exported."

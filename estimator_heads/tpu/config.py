@@ -65,9 +65,12 @@ class TPUConfig(_TPUSettings):
         num_cores_per_replica: Must be `None` or 1, since model parallelism is not supported.
         per_host_input_for_training: One of `InputPipelineConfig`, or `False` for `PER_SHARD_V1`.
         tpu_job_name: The job of the TPU's hosts. Defaults to that of its first core.
+        initial_infeed_sleep_secs: Has no effect, since there is no infeed.
         input_partition_dims: Must be `None`.
         eval_training_input_configuration: `SLICED` splits one batch to evaluate and predict.
         experimental_host_call_every_n_steps: Within a loop, how often the `host_call` runs.
+        experimental_allow_per_host_v2_parallel_get_next: Has no effect.
+        experimental_feed_hook: Must be `None`.
 
     Example:
         `RunConfig(TPUConfig(iterations_per_loop=100))`

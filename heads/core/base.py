@@ -113,10 +113,15 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
         mode: str | None = None,
         regularization_losses: Penalties = None,
     ) -> tf.Tensor:
-        """Computes the loss of a batch. The arguments are those of `create_estimator_spec`.
+        """Computes the loss of a batch.
+
+        The arguments are those of `create_estimator_spec`.
 
         Returns:
             The float32 scalar to minimize. Under `tf.distribute` it is this replica's share.
+
+        Example:
+            `head.loss(labels, model(features), features)`
         """
 
     @abc.abstractmethod
@@ -131,6 +136,9 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
 
         Returns:
             Tensors `[batch, ...]` by key. Under XLA, strings are left out.
+
+        Example:
+            `head.predictions(logits)["probabilities"]`
         """
 
     @abc.abstractmethod
@@ -157,6 +165,9 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
 
         Returns:
             `eval_metrics`.
+
+        Example:
+            `head.update_metrics(head.metrics(), features, logits, labels)["auc"].result()`
         """
 
     def encode_labels(self, labels: Labels, weights: Weights = None) -> Any:
@@ -168,6 +179,9 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
 
         Returns:
             Labels that give the same loss and metrics.
+
+        Example:
+            `dataset.map(lambda features, words: (features, head.encode_labels(words)))`
         """
         return labels
 
@@ -276,6 +290,9 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
 
         Returns:
             A spec whose metrics are added up on the host.
+
+        Example:
+            `head.create_tpu_estimator_spec(features, mode, logits, labels, optimizer=Adam())`
         """
         training = Training(optimizer, trainable_variables, train_op_fn, update_ops)
         with sharing.caching():
