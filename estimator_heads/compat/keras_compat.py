@@ -63,6 +63,14 @@ def own_variables(layer: Layer) -> list[Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def weights_so_far(layer: Layer) -> list[Variable]:
+    """`layer.weights`, which Keras 2 refuses to give for a model that is not built yet."""
+    if layer.built or is_keras_3(layer):
+        return list(layer.weights)
+    layers = layers_within(layer)
+    return [w for each in layers for w in (*each._trainable_weights, *each._non_trainable_weights)]
+
+
 def layers_within(layer: Layer) -> list[Layer]:
     """The layer and its sublayers at every depth."""
     return list(layer._flatten_layers())

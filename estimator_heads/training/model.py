@@ -96,7 +96,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             **{key: value for key, value in optional.items() if value is not None},
         )
         self.body, self.head = body, as_head("HeadModel", head)
-        for index, variable in enumerate(head_variables.beyond(body.weights, self.head)):
+        weights = keras_compat.weights_so_far(body)
+        for index, variable in enumerate(head_variables.beyond(weights, self.head)):
             setattr(self, f"head_variable_{index}", variable)
         self.metrics_every_step = metrics_every_step
         self.step = Step(self)
@@ -322,7 +323,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             "name": self.name,
             "dtype": self.dtype_policy.name,
             "body": tf.keras.utils.serialize_keras_object(self.body),
-            "head": head_config.serialize(self.head, self.body.weights),
+            "head": head_config.serialize(self.head, keras_compat.weights_so_far(self.body)),
             "metrics_every_step": self.metrics_every_step,
         }
 
@@ -332,7 +333,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
     ) -> "HeadModel":
         with tf.keras.utils.custom_object_scope(custom_objects or {}):
             body = tf.keras.utils.deserialize_keras_object(config["body"])
-            head = head_config.deserialize(config["head"], body.weights)
+            head = head_config.deserialize(config["head"], keras_compat.weights_so_far(body))
         return cls(**config | {"body": body, "head": head})
 
     def get_build_config(self) -> dict[str, Any]:

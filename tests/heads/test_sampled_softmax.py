@@ -108,6 +108,15 @@ def test_keras_trains_and_saves_the_heads_variables(is_tied, tmp_path):
     assert_close(loaded.predict(x, verbose=0), model.predict(x, verbose=0))
 
 
+def test_a_body_that_is_not_built_may_hold_the_heads_table():
+    table = keras.layers.Embedding(50, 4)
+    table.build([None])
+    model = compiled(keras.Sequential([table]), eh.SampledSoftmaxHead(table.embeddings, None, 10))
+    assert "variables" not in model.get_config()["head"]
+    model.fit(np.arange(50), np.arange(50), verbose=0)
+    assert len(model.trainable_weights) == 1
+
+
 def test_weights_the_wrong_way_round_are_refused():
     with pytest.raises(
         ValueError, match=r"biases must be a variable \[4\] for the rows of weights"

@@ -40,6 +40,40 @@ def test_no_reduction_gives_the_weighted_losses():
     assert_close([each.numpy() for each in parts], [[[2], [2]], [[1], [4]], [[2], [0.5]], LABELS])
 
 
+def cross_entropy(logits, labels):
+    return np.logaddexp(0, logits) - logits * labels
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "labels", "losses"),
+    [
+        ("binary_classification_head", {}, [[0], [1]], cross_entropy),
+        ("logistic_regression_head", {}, [[0.25], [1]], cross_entropy),
+        ("multi_label_head", {"n_classes": 2}, [[0, 1], [1, 1]], cross_entropy),
+        ("regression_head", {}, [[0], [2]], lambda logits, labels: (logits - labels) ** 2),
+        (
+            "poisson_regression_head",
+            {"compute_full_loss": False},
+            [[0], [2]],
+            lambda logits, labels: np.exp(logits) - logits * labels,
+        ),
+        (
+            "multi_class_head",
+            {"n_classes": 3},
+            [[2], [0]],
+            lambda logits, labels: (
+                np.log(np.exp(logits).sum(1, keepdims=True)) - np.take_along_axis(logits, labels, 1)
+            ),
+        ),
+    ],
+)
+def test_contribs_heads_default_to_the_mean_over_the_batch(name, options, labels, losses):
+    head = getattr(contrib.estimator, name)(weight_column="w", **options)
+    logits = np.float32(np.random.default_rng(0).normal(size=(2, head.logits_dimension)))
+    expected = np.mean(WEIGHTS["w"] * losses(logits, np.array(labels)).mean(1))
+    assert_close(head.create_loss(WEIGHTS, "train", logits, labels).training_loss.numpy(), expected)
+
+
 class Doubled(v1_heads.RegressionHead):
     def create_loss(self, *given):
         spec = super().create_loss(*given)
