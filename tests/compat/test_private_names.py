@@ -129,7 +129,7 @@ IN_KERAS_3 = [
 ]
 IN_KERAS_2 = [
     (source_of(keras_module("engine.training_v1")), "_compile_metrics _compile_weighted_metrics"),
-    (layer, "_callable_losses _trainable_weights"),
+    (layer, "_callable_losses _trainable_weights _non_trainable_weights"),
     (scheduled, "_current_learning_rate _build_learning_rate"),
     (built(lambda: optimizers.Nadam()), "_u_product_counter"),
     (lambda: optimizers.legacy.SGD(), "_hyper _iterations"),
