@@ -17,6 +17,12 @@ def index_dtype(beside: tf.Tensor) -> tf.DType:
     return tf.int64 if may_be_a_gpu(beside.device) else tf.int32
 
 
+def spans_several_workers(strategy: tf.distribute.Strategy) -> bool:
+    """Whether some of the strategy's replicas are in other processes."""
+    replicas = strategy.num_replicas_in_sync
+    return bool(replicas > 1 and replicas > len(strategy.extended.worker_devices))
+
+
 def on_the_host() -> tf.device:
     """A scope for work on strings, whose numeric steps would otherwise go to a GPU and back."""
     return tf.device("/device:CPU:0")

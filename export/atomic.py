@@ -50,9 +50,11 @@ def publishing(directory: Path, assets_extra: Mapping[str, Path] | None = None) 
 
 
 def withdraw(directory: str) -> None:
-    """Deletes an export, which a server can no longer load from the first step on."""
+    """Deletes an export. It is first made unloadable, so that a server never sees half of it."""
     if _renames_in_one_step(os.path.dirname(directory)):
-        tf.io.gfile.rename(directory, directory := _unserved_sibling(directory))
+        hidden = _unserved_sibling(directory)
+        tf.io.gfile.rename(directory, hidden)
+        directory = hidden
     for name in _graph_files(directory):
         tf.io.gfile.remove(os.path.join(directory, name))
     files.remove_tree(directory)

@@ -102,7 +102,8 @@ class RankingHead(SingleHead):
             lists.as_lists(owner, "logits", logits),
             lists.as_lists(owner, "labels", labels),
         )
-        grades, width = lists.checked_for_extra_scores(owner, scores, grades), None
+        grades = lists.checked_for_extra_scores(owner, scores, grades)
+        width = None  # Dense lists need no padding.
         if not (isinstance(scores, tf.Tensor) and isinstance(grades, tf.Tensor)):
             width = lists.width_of([scores, grades])
 
@@ -131,6 +132,7 @@ class RankingHead(SingleHead):
             terms = self.unreduced_loss(labels, scores)
         relevance = tf.maximum(labels, 0)
         list_weights = ratio(row_sums(item_weights * relevance), row_sums(relevance))
+        # The sign drops a list with nothing relevant, to which `list_mle` would give a loss.
         # The last term is 0, unless a score is NaN that no term of the loss has read.
         losses = row_sums(item_weights * terms * tf.sign(list_weights) + 0 * scores)
         return Batch(

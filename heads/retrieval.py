@@ -125,8 +125,8 @@ class RetrievalHead(SingleHead):
         ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
         if not ids.dtype.is_floating:
             return tf.cast(ids, tf.int64)
-        # From here on, a float may stand for any of several ids.
-        limit = 2 ** (np.finfo(np.float64 if ids.dtype == tf.float64 else np.float32).nmant + 1)
+        # From this limit on, neighbouring ids round to the same float.
+        limit = 2 ** {tf.bfloat16: 8, tf.float16: 11, tf.float32: 24, tf.float64: 53}[ids.dtype]
         is_exact = tf.equal(tf.floor(ids), ids) & (tf.abs(ids) < float(limit))
         checks.require(is_exact, ids, f"labels must be integers, or whole floats below {limit:,}")
         return tf.cast(ids, tf.int64)

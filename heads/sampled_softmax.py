@@ -53,7 +53,7 @@ class SampledSoftmaxHead(Classifier):
     # A trace would freeze weights that are tensors, and hide them from a tape.
     _cannot_be_traced = True
     _trains_without_metrics = True
-    _samples = False
+    _uses_sampled_loss = False
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class SampledSoftmaxHead(Classifier):
         return tensors.class_ids(ids, self.task.classes, checks)
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """The loss that training uses. A drawn class counts for all that it stands for."""
+        """The sampled loss. Each drawn logit is lowered by the log of its expected count."""
         drawn, log_counts = sampling.draw(self._sampler, self._n_samples, self.task.classes)
         wrong = tf.where(
             tf.equal(labels, drawn), RULED_OUT, self._table.logits(logits, drawn) - log_counts
@@ -113,9 +113,9 @@ class SampledSoftmaxHead(Classifier):
         return tf.nn.softmax(self._table.logits(logits, tf.range(self.task.classes)))
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
-        summary = self._table.summary(tensors.as_rows(logits, self._dimension), self._top_k)
-        ids = tensors.shaped_like(summary.ids, logits)
-        probabilities = tensors.shaped_like(tf.exp(summary.best - summary.log_total), logits)
+        top = self._table.top_classes(tensors.as_rows(logits, self._dimension), self._top_k)
+        ids = tensors.shaped_like(top.ids, logits)
+        probabilities = tensors.shaped_like(tf.exp(top.best - top.log_total), logits)
         return {
             "class_ids": ids[..., :1],
             "top_k_class_ids": ids,
@@ -132,11 +132,12 @@ class SampledSoftmaxHead(Classifier):
         return tuple(each for each in given if hasattr(each, "trainable"))
 
     def _score(self, rows: Rows) -> Scores:
-        if self._samples:
+        if self._uses_sampled_loss:
             return Scores(self.unreduced_loss(rows.labels, rows.logits))
-        summary = self._table.summary(rows.logits, self._top_k)
-        losses = summary.log_total - self._table.own_logits(rows.logits, rows.labels)
-        is_ahead = tf.math.cumprod(tf.cast(tf.not_equal(summary.ids, rows.labels), tf.float32), 1)
+        top = self._table.top_classes(rows.logits, self._top_k)
+        losses = top.log_total - self._table.own_logits(rows.logits, rows.labels)
+        # This is 1 for the best classes that come before the label.
+        is_ahead = tf.math.cumprod(tf.cast(tf.not_equal(top.ids, rows.labels), tf.float32), 1)
         # No class ties with the label, since the lower id wins, as it does in the predictions.
         ahead = tf.reduce_sum(is_ahead, 1, keepdims=True)
         return Scores(losses, rivals=tf.concat([ahead, tf.zeros_like(ahead)], 1))
@@ -149,7 +150,7 @@ class SampledSoftmaxHead(Classifier):
     def _sampling_twin(self) -> "SampledSoftmaxHead":
         """This head with the sampled loss. It is another object, so that no cache mixes them."""
         twin = copy.copy(self)
-        twin._samples = True
+        twin._uses_sampled_loss = True
         return twin
 
 

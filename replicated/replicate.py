@@ -120,7 +120,7 @@ def _check_training(towers: Towers, train_op: Fetch) -> None:
         raise ValueError(f"replicate_model_fn: the train_op covers one tower only. {advice}")
     variables = map(keras_compat.tf_variable, keras_graph.trainable_variables())
     trainable = {variable.op for variable in variables}
-    own_rows_only = towers.local_ops() - towers.other_towers_ops()
+    own_rows_only = towers.ops_of_the_lead_alone()
     for op in graphs.ancestors([getattr(train_op, "op", train_op)]) & own_rows_only:
         assigned = [] if op.type in graphs.CALLS else graphs.written_variables(op)
         for variable in trainable.intersection(assigned):

@@ -85,9 +85,10 @@ class Towers:
         rows = [tensor.op for tensor in self.shards[0].tensors]
         return graphs.descendants(rows + noise, stop=self._merges.__contains__)
 
-    def other_towers_ops(self) -> set[tf.Operation]:
-        """The ops that depend on another tower's rows."""
-        return graphs.descendants(tensor.op for tensor in self.shards[1].tensors)
+    def ops_of_the_lead_alone(self) -> set[tf.Operation]:
+        """The ops that depend on the lead's rows, and on no other tower's."""
+        shared = graphs.descendants(tensor.op for tensor in self.shards[1].tensors)
+        return self.local_ops() - shared
 
     def begin_a_tower(self) -> None:
         self._starts.append(self.graph.version)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import tensorflow as tf
 
 from estimator_heads import keras_graph, optimizers, validation
-from estimator_heads.compat import graph_internals, keras_compat
+from estimator_heads.compat import graph_internals, keras_compat, keras_optimizers
 from estimator_heads.distribute import replicas
 from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.tower import Tower, Towers
@@ -124,8 +124,7 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         return list(self._adapter.optimizer.get_slot_names())
 
     def variables(self) -> list[Variable]:
-        variables = self._adapter.optimizer.variables
-        return list(variables() if callable(variables) else variables)
+        return keras_optimizers.listed_variables(self._adapter.optimizer)
 
 
 def _leading() -> contextlib.AbstractContextManager[object]:
@@ -143,7 +142,7 @@ def _whole_batch(
     by_tower = None if tower.is_alone else tower.exchange("optimizer step", pairs)
     if not tower.leads:
         return pairs
-    own_rows_only = towers.local_ops() - towers.other_towers_ops()
+    own_rows_only = towers.ops_of_the_lead_alone()
     if not any(gradient.op in own_rows_only for gradient, _ in pairs):
         return pairs
     for gradient, variable in pairs:

@@ -16,5 +16,5 @@ def count_non_finite(variables: Mapping[str, tf.Variable]) -> dict[str, tf.Tenso
 
 
 def diverged(counts: Mapping[str, int], at_the_start: Mapping[str, int]) -> list[str]:
-    """The variables that have more such entries than they began with, as a mask of -inf does."""
+    """The variables that have gained such entries. A mask may hold -inf from the start."""
     return [name for name, count in counts.items() if count > at_the_start.get(name, 0)]

@@ -22,7 +22,7 @@ from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import checkpoint_state_pb2, training_util
 
 from estimator_heads.compat import deprecations, versions
-from estimator_heads.compat.patching import replaced
+from estimator_heads.compat.patching import holding, replaced
 
 versions.check_installed()
 deprecations.hide_our_own()
@@ -52,12 +52,8 @@ def in_xla() -> bool:
 @contextlib.contextmanager
 def as_a_tpu_shard(count: int) -> Iterator[None]:
     """Has heads and `CrossShardOptimizer` build what they would for one of `count` TPU shards."""
-    token = _is_a_tpu_shard.set(True)
-    try:
-        with tpu_function.tpu_shard_context(count):
-            yield
-    finally:
-        _is_a_tpu_shard.reset(token)
+    with holding(_is_a_tpu_shard, True), tpu_function.tpu_shard_context(count):
+        yield
 
 
 def cross_replica_sum_function() -> tuple[object, str]:

@@ -1,7 +1,8 @@
 """Keeps TensorFlow's deprecation notices about this library's own calls out of the user's log.
 
 The hooks, savers and signatures of `tf.compat.v1` are all that an Estimator can be made of, and a
-user can do nothing about our use of them. Notices about the user's own calls still appear.
+user can do nothing about our use of them. Notices about the user's own calls still appear, unless
+we called that function first: TensorFlow gives each notice once.
 """
 
 import inspect

@@ -35,6 +35,11 @@ def is_keras(instance: object, base_name: str) -> bool:
     )
 
 
+def is_built_in(definition: object) -> bool:
+    """Whether Keras itself defines this class or function."""
+    return definition.__module__.partition(".")[0] in ("keras", "tf_keras")
+
+
 def source_module(keras: types.ModuleType, path: str) -> types.ModuleType:
     """A module under a Keras's `src`, where its own code finds the names that it exports."""
     return importlib.import_module(f"{keras.__name__}.src.{path}")
@@ -122,7 +127,7 @@ def use_exact_name(scope: contextlib.AbstractContextManager[object], path: str) 
 def with_autograph(method: types.MethodType) -> Function:
     """The method with its `if` and `while` on tensors rewritten for a graph, as `fit` has it."""
     autograph = tf.__internal__.autograph
-    if method.__module__.partition(".")[0] in ("keras", "tf_keras"):  # `tf_convert` skips those.
+    if is_built_in(method):  # `tf_convert` skips those.
         converted = tf.autograph.to_graph(method.__func__)
         return types.MethodType(converted, method.__self__)
     return cast(Function, autograph.tf_convert(method, autograph.control_status_ctx()))

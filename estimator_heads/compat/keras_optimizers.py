@@ -47,13 +47,18 @@ def iteration_counter(optimizer: Optimizer) -> tf.Variable | None:
     return tf_variable(inner(optimizer)._iterations)
 
 
+def listed_variables(optimizer: Optimizer) -> list[Variable]:
+    """An optimizer's `variables`, which is a method in the older kinds."""
+    held = getattr(optimizer, "variables", [])
+    return list(held() if callable(held) else held)
+
+
 def variables_of(optimizer: Optimizer) -> list[tf.Variable]:
     """All that a Keras optimizer has so far. Keras 2 leaves the rate out of its `variables`."""
-    held = optimizer.variables
     rates = [
         getattr(optimizer, name, None) for name in ("_learning_rate", "_current_learning_rate")
     ]
-    found = map(tf_variable, [*(held() if callable(held) else held), *rates])
+    found = map(tf_variable, [*listed_variables(optimizer), *rates])
     return list({id(each): each for each in found if isinstance(each, tf.Variable)}.values())
 
 

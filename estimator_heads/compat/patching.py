@@ -1,13 +1,15 @@
 """The two ways in which the library changes another's objects: for a block, or for good."""
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 Function = Callable[..., Any]
+_T = TypeVar("_T")
 
 PATCHES: list[tuple[object, str]] = []
 """The owner and name of every attribute that `patch` has changed."""
@@ -25,6 +27,16 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, original)
         else:
             delattr(owner, name)
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
+    """Gives a context variable a value for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def around(original: Function, wrapper: Function) -> Function:

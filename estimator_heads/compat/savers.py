@@ -19,7 +19,9 @@ def saved_by_name(saver: tf.compat.v1.train.Saver) -> dict[str, object]:
     return dict(saveable_object_util.op_list_to_dict(saved, convert_variable_to_tensor=False))
 
 
-def form(saver: tf.compat.v1.train.Saver, saved: object) -> tuple[tf.TensorShape, tf.DType] | None:
+def shape_and_dtype(
+    saver: tf.compat.v1.train.Saver, saved: object
+) -> tuple[tf.TensorShape, tf.DType] | None:
     """The shape and type that a checkpoint must hold for a variable or its slices."""
     first = saved[0] if isinstance(saved, list | tuple) else saved
     if not isinstance(first, tf.Variable):

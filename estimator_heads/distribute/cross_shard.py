@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import graph_internals
-from estimator_heads.compat.patching import Function, patch
+from estimator_heads.compat.patching import Function, holding, patch
 
 _GROUPS, _INDEX = "_cross_shard_groups", "_shard_index"
 _recorded: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("graph", default=None)
@@ -21,12 +21,8 @@ _recorded: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("gra
 @contextlib.contextmanager
 def recording_a_shard(count: int) -> Iterator[None]:
     """Builds ops in the current graph as they would be built for one of `count` TPU shards."""
-    token = _recorded.set(tf.compat.v1.get_default_graph())
-    try:
-        with compat.as_a_tpu_shard(count):
-            yield
-    finally:
-        _recorded.reset(token)
+    with holding(_recorded, tf.compat.v1.get_default_graph()), compat.as_a_tpu_shard(count):
+        yield
 
 
 def is_a_sum(op: tf.Operation) -> bool:

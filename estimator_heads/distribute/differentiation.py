@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estimator_heads import compat, graphs
 from estimator_heads.compat import keras_compat
-from estimator_heads.compat.patching import Function, patch
+from estimator_heads.compat.patching import Function, holding, patch
 
 Substitute = Callable[[tf.Tensor], tf.Tensor]
 
@@ -32,11 +32,8 @@ def substituting_losses(substitute: Substitute) -> Iterator[list[tf.Operation]]:
 
     Yields a list that collects the ops of those gradients.
     """
-    token = _current.set(substitution := _Substitution(substitute))
-    try:
+    with holding(_current, substitution := _Substitution(substitute)):
         yield substitution.gradients
-    finally:
-        _current.reset(token)
 
 
 def _differentiate(
@@ -57,11 +54,8 @@ def _differentiate(
         target = tf.nest.map_structure(
             lambda x: substitution.substitute(x) if tf.is_symbolic_tensor(x) else x, target
         )
-    token = _current.set(None)  # A custom gradient may differentiate by itself.
-    try:
+    with holding(_current, None):  # A custom gradient may differentiate by itself.
         gradients = gradients_of(target)
-    finally:
-        _current.reset(token)
     substitution.gradients += graphs.ops_of(gradients)
     return gradients
 

@@ -7,7 +7,8 @@ from typing import TypeVar, cast
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs
+from estimator_heads import compat, graphs, placement
+from estimator_heads.compat.patching import holding
 from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.reductions import is_sum
 from estimator_heads.metrics.layout import Packed
@@ -200,8 +201,7 @@ def differentiable_sum(value: tf.Tensor) -> tf.Tensor:
 
 def _sum_of_any_shape(value: tf.Tensor) -> tf.Tensor:
     """In a v1 graph a collective op keeps its first shape, so local replicas use none."""
-    strategy = tf.distribute.get_strategy()
-    are_local = strategy.num_replicas_in_sync == len(strategy.extended.worker_devices)
+    are_local = not placement.spans_several_workers(tf.distribute.get_strategy())
     if tf.compat.v1.executing_eagerly_outside_functions() or not are_local:
         return sum_over_replicas(value)
     return tf.distribute.get_replica_context().merge_call(
@@ -232,11 +232,8 @@ _tower: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("tower"
 
 @contextlib.contextmanager
 def acting_as(replicas: Replicas) -> Iterator[None]:
-    token = _tower.set(replicas)
-    try:
+    with holding(_tower, replicas):
         yield
-    finally:
-        _tower.reset(token)
 
 
 def current() -> Replicas:

@@ -13,7 +13,8 @@ An Estimator builds its model inside `building_a_model`, and passes the spec to 
     with keras_graph.building_a_model(mode):
         spec = keras_graph.completed(model_fn(features, labels, mode))
 
-The wrappers keep no state but the record, and do nothing in eager mode.
+The wrappers keep their state in the record. In eager programs they do nothing, except that of
+`Embedding.call` inside `reading_only_rows`.
 """
 
 from estimator_heads.keras_graph import patches

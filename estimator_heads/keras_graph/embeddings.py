@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
-from estimator_heads.compat.patching import Function
+from estimator_heads.compat.patching import Function, holding
 
 _is_asked_for = contextvars.ContextVar("reading rows", default=False)
 
@@ -20,11 +20,8 @@ _is_asked_for = contextvars.ContextVar("reading rows", default=False)
 @contextlib.contextmanager
 def reading_only_rows() -> Iterator[None]:
     """Turns this on for a block of an eager program. In a v1 graph it always is."""
-    token = _is_asked_for.set(True)
-    try:
+    with holding(_is_asked_for, True):
         yield
-    finally:
-        _is_asked_for.reset(token)
 
 
 def look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) -> object:
@@ -39,7 +36,7 @@ def look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) ->
 
     def rows(ids: tf.Tensor) -> tf.Tensor:
         ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
-        from_the_start = tf.where(ids < 0, ids + table.shape[0], ids)
-        return tf.cast(tf.gather(table, from_the_start), layer.compute_dtype)
+        ids = tf.where(ids < 0, ids + table.shape[0], ids)  # Keras counts these from the end.
+        return tf.cast(tf.gather(table, ids), layer.compute_dtype)
 
     return tf.ragged.map_flat_values(rows, inputs)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from estimator_heads import graphs
 from estimator_heads.compat import graph_internals, keras_compat
-from estimator_heads.compat.patching import Function, patch_object
+from estimator_heads.compat.patching import Function, holding, patch_object
 from estimator_heads.distribute import replicas
 from estimator_heads.keras_graph import layers, ordering, spans, writes
 from estimator_heads.keras_graph import record as records
@@ -44,11 +44,8 @@ def evaluation_pairs(metrics: Mapping[str, KerasMetric]) -> dict[str, tuple[obje
         if not own:
             raise ValueError(f"eval_metric_ops[{key!r}] was never updated, so it would stay 0.")
         # The value is read after the last batch, and so is no result that a step must update.
-        token = records.activity.set(Activity.SETUP)
-        try:
+        with holding(records.activity, Activity.SETUP):
             value = tf.nest.map_structure(tf.convert_to_tensor, metric.result())
-        finally:
-            records.activity.reset(token)
         pairs[key] = value, own[0] if len(own) == 1 else tf.group(own)
     return pairs
 

@@ -33,7 +33,8 @@ def put_in_order(record: Record, run: Run) -> dict[tf.Operation, tf.Operation]:
         # The last run fails at the end of the input. Until it has a batch, it must write nothing.
         edges.add(writes[0], [op for op in batches if run.position[op] < run.position[writes[0]]])
         for turn, write in enumerate(writes):
-            edges.add(write, [op for op in reads[turn] if op in running] + writes[:turn][-1:])
+            previous = [writes[turn - 1]] if turn else []
+            edges.add(write, [op for op in reads[turn] if op in running] + previous)
             for read in reads[turn + 1]:
                 edges.add(read, [write])
     done = {write: _runnable_from_here(record, write) for write in run.writes}
@@ -41,6 +42,7 @@ def put_in_order(record: Record, run: Run) -> dict[tf.Operation, tf.Operation]:
 
 
 def _takes_a_batch(op: tf.Operation) -> bool:
+    """`IteratorGetNextAsOptional` does not count, since it never fails at the input's end."""
     return bool(op.type.startswith(_TAKES_A_BATCH) and not op.type.endswith("AsOptional"))
 
 

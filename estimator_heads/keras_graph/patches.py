@@ -1,4 +1,4 @@
-"""Every attribute of Keras and TensorFlow that this package changes for good."""
+"""What this package changes for good in Keras and TensorFlow, `real_estimator` aside."""
 
 import functools
 import sys

@@ -41,7 +41,7 @@ def restore(
     )
     fresh = _fresh_variables(record, keys, stored)
     keys = {name: key for name, key in keys.items() if name not in fresh}
-    forms = {name: savers.form(saver, saved[name]) for name in keys}
+    forms = {name: savers.shape_and_dtype(saver, saved[name]) for name in keys}
     wanted = {name: Entry(*form) for name, form in forms.items() if form is not None}
     found = {name: stored[key] for name, key in keys.items() if key in stored}
     matching.check_fit(path, wanted, found, _REMEDY)

@@ -1,4 +1,4 @@
-"""The only state that metrics have: one vector of running totals."""
+"""The state of a head's summed metrics: one vector of running totals."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

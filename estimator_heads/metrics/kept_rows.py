@@ -76,8 +76,7 @@ class RowKeepingAccumulator(Accumulator):
 
     def __init__(self, layout: RowKeepingLayout) -> None:
         strategy = tf.distribute.get_strategy()
-        replicas = strategy.num_replicas_in_sync
-        if replicas > 1 and replicas > len(strategy.extended.worker_devices):
+        if placement.spans_several_workers(strategy):
             raise ValueError(
                 f"{layout.owner}: GroupedAUC needs all rows in one process, got a strategy of "
                 "several workers. Evaluate on one of them, with a head that has the metric."

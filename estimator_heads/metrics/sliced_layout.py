@@ -87,13 +87,13 @@ class SlicedLayout:
         self, batch: Batch, segments: tuple[tf.Tensor, ...], slots: list[int]
     ) -> Packed:
         """The sums of metrics that must be given each segment as a batch of its own."""
-        plain, of_each_row = self._plain, tf.stack(segments, 1)
+        plain, segments_by_row = self._plain, tf.stack(segments, 1)
         metrics = [metric for metric in plain.metrics if not metric.sums_row_by_row]
 
         def sums_of(segment: tf.Tensor) -> tf.Tensor:
-            is_inside = tf.reduce_any(tf.equal(of_each_row, segment), 1)
+            is_inside = tf.reduce_any(tf.equal(segments_by_row, segment), 1)
             sums = plain.sums(_only_rows(batch, is_inside), metrics)
-            vector = tf.concat([_written_out(sums[slot]) for slot in slots], 0)
+            vector = tf.concat([_as_dense_vector(sums[slot]) for slot in slots], 0)
             # An empty segment adds nothing, even if a mean of its rows is NaN.
             return tf.where(tf.reduce_any(is_inside), vector, 0.0)
 
@@ -112,7 +112,7 @@ class SlicedLayout:
         def scalars_of(totals: tf.Tensor) -> tf.Tensor:
             results = plain.results(totals)
             # A ratio of nothing is 0, which would pass for a result.
-            is_known = tf.not_equal(results[RowCount.name], 0) | np.equal(keys, RowCount.name)
+            is_known = tf.not_equal(results[RowCount.name], 0) | np.isin(keys, [RowCount.name])
             return tf.where(is_known, tf.stack([results[key] for key in keys]), math.nan)
 
         table = _for_each(scalars_of, tf.gather(by_segment, list(self._slicing.names)))
@@ -154,7 +154,7 @@ def _only_rows(batch: Batch, is_inside: tf.Tensor) -> Batch:
     return dataclasses.replace(batch, **tf.nest.map_structure(chosen, fields))
 
 
-def _written_out(value: tf.Tensor | Counts) -> tf.Tensor:
+def _as_dense_vector(value: tf.Tensor | Counts) -> tf.Tensor:
     """A sum as a dense float32 vector."""
     if not isinstance(value, Counts):
         return flat(value, tf.float32)

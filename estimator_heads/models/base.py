@@ -29,8 +29,8 @@ AnyHead: TypeAlias = heads.Head | v1_heads.Head
 OptimizerOrName: TypeAlias = str | OptimizerOrFactory
 WarmStart: TypeAlias = Path | WarmStartSettings | None
 
-# `tf.estimator`'s learning rates for an optimizer that is given by name. A wide part's is at most
-# 1 over the root of its number of columns.
+# `tf.estimator`'s learning rates for an optimizer that is given by name. In a combined model, the
+# wide part's is at most 1 over the root of its number of columns.
 _BASELINE_RATE, _V1_DEEP_RATE, _WIDE_RATE = 0.3, 0.05, 0.2
 _COMBINED_DEEP_RATE, _COMBINED_WIDE_RATE = 0.001, 0.005
 _SMALLEST_INPUT_SLICE_BYTES = 64 << 20
@@ -106,8 +106,9 @@ class CannedModel:
     def _learning_rate(self, scope: str) -> float | None:
         """That of an optimizer that is given by name. `None` leaves it to the optimizer."""
         if scope == "linear" and self.wide:
-            most = _COMBINED_WIDE_RATE if self._is_combined else _WIDE_RATE
-            return min(most, 1 / math.sqrt(len(self.wide.columns)))
+            if not self._is_combined:
+                return _WIDE_RATE
+            return min(_COMBINED_WIDE_RATE, 1 / math.sqrt(len(self.wide.columns)))
         if scope == "baseline":
             return _BASELINE_RATE
         if self._is_combined:

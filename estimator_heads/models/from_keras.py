@@ -234,7 +234,8 @@ def _by_output(argument: str, given: Any, names: Sequence[str]) -> dict[str, Any
 
 def _aligned(labels: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
     """Labels `[batch]` would otherwise broadcast against an output `[batch, 1]`."""
-    labels = tf.cast(labels, output.dtype)
+    # Half precision would round class ids into each other.
+    labels = tf.cast(labels, tf.float32 if output.dtype.size < 4 else output.dtype)
     needs_an_axis = output.shape[-1] == 1 and labels.shape.rank == output.shape.rank - 1
     return labels[..., None] if needs_an_axis else labels
 

@@ -50,8 +50,7 @@ def _copied_if_foreign(optimizer: Optimizer) -> Optimizer:
     counter = keras_optimizers.iteration_counter(optimizer)
     given = keras_optimizers.hyperparameters(optimizer)
     scale_counter = getattr(optimizer, "dynamic_counter", None)  # Keras 2's loss scale has one.
-    slots = getattr(optimizer, "variables", [])
-    slots = [keras_compat.tf_variable(slot) for slot in (slots() if callable(slots) else slots)]
+    slots = map(keras_compat.tf_variable, keras_optimizers.listed_variables(optimizer))
     held = [each for each in slots if each is not counter]
     if not any(map(_is_foreign, [counter, scale_counter, *held, *given.values()])):
         return optimizer

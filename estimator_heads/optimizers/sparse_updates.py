@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -23,9 +22,9 @@ _SETTINGS_FOR_EVERY_ROW = (
 
 @contextlib.contextmanager
 def in_keras_3(optimizer: Optimizer) -> Iterator[None]:
-    """Gives SGD and Adagrad the sparse updates that they had in Keras 2, for a block."""
+    """Gives SGD and Adagrad updates that pass over no other rows, for a block."""
     with contextlib.ExitStack() as stack:
-        for each in filter(_leaves_other_rows_alone, _parts(optimizer)):
+        for each in filter(_leaves_other_rows_alone, _members(optimizer)):
             update = functools.partial(_update_step, each, each.update_step)
             stack.enter_context(replaced(each, "update_step", update))
         yield
@@ -36,9 +35,8 @@ def warn_of_dense_updates(optimizer: Optimizer, pairs: GradientPairs) -> None:
     if tf.executing_eagerly():  # The warning would come with every step.
         return
     for gradient, variable in pairs:
-        is_large = (
-            isinstance(gradient, tf.IndexedSlices) and math.prod(variable.shape) >= _LARGE_TABLE
-        )
+        size = tf.TensorShape(variable.shape).num_elements() or 0  # The shape may be unknown.
+        is_large = isinstance(gradient, tf.IndexedSlices) and size >= _LARGE_TABLE
         if is_large and (cause := _why_every_row(optimizer, variable)):
             validation.warn(
                 f"Each step will update all {variable.shape[0]:,} rows of "
@@ -49,13 +47,16 @@ def warn_of_dense_updates(optimizer: Optimizer, pairs: GradientPairs) -> None:
 
 
 def _why_every_row(optimizer: Optimizer, variable: Variable) -> str | None:
+    """What makes a step update all of a table's rows, in words, or `None` if nothing does."""
     inner = keras_optimizers.inner(optimizer)
     is_scaled = inner is not optimizer
     if hasattr(inner, "optimizer_of"):
         inner = inner.optimizer_of(variable)
     name = type(inner).__name__
-    if not hasattr(inner, "update_step"):  # These older kinds have sparse kernels, bar Adam.
+    if not hasattr(inner, "update_step"):  # v1 and legacy ones are sparse, except these two.
         return name if name.removesuffix("Optimizer") in ("Adam", "Nadam") else None
+    if _rule(inner) is None:  # A program's own update may well be sparse.
+        return None
     if not _leaves_other_rows_alone(inner):
         return f"{name}'s momentum" if _rule(inner) == "SGD" else name
     if keras_compat.is_keras_3(optimizer) and is_scaled:
@@ -67,7 +68,8 @@ def _why_every_row(optimizer: Optimizer, variable: Variable) -> str | None:
     )
 
 
-def _parts(optimizer: Optimizer) -> list[Optimizer]:
+def _members(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers of a `HeadModel`'s group, or else the optimizer itself."""
     inner = keras_optimizers.inner(optimizer)
     return list(getattr(inner, "optimizers", [inner]))
 
@@ -75,8 +77,7 @@ def _parts(optimizer: Optimizer) -> list[Optimizer]:
 def _rule(optimizer: Optimizer) -> str | None:
     """The name of the Keras class whose `update_step` an optimizer has."""
     method = type(optimizer).update_step
-    is_built_in = method.__module__.partition(".")[0] in ("keras", "tf_keras")
-    return str(method.__qualname__.partition(".")[0]) if is_built_in else None
+    return str(method.__qualname__.partition(".")[0]) if keras_compat.is_built_in(method) else None
 
 
 def _leaves_other_rows_alone(optimizer: Optimizer) -> bool:
@@ -96,10 +97,8 @@ def _update_step(
         return
     ids, rows = gradient.indices, tf.cast(gradient.values, variable.dtype)
     if _rule(optimizer) == "Adagrad":
-        ids, places = tf.unique(ids)  # It is the sum of an id's gradients that is squared.
-        rows = tf.math.unsorted_segment_sum(rows, places, tf.size(ids))
+        # As in Keras 3 itself, an id that repeats adds the square of each of its gradients.
         squares = keras_optimizers.adagrad_accumulator(optimizer, variable)
-        totals = tf.gather(squares, ids) + tf.square(rows)
-        squares.scatter_update(tf.IndexedSlices(totals, ids))
-        rows /= tf.sqrt(totals + optimizer.epsilon)
+        squares.scatter_add(tf.IndexedSlices(tf.square(rows), ids))
+        rows /= tf.sqrt(tf.gather(squares, ids) + optimizer.epsilon)
     variable.scatter_sub(tf.IndexedSlices(rows * tf.cast(learning_rate, variable.dtype), ids))

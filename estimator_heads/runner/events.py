@@ -11,6 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from estimator_heads import files
+from estimator_heads.compat.patching import holding
 from estimator_heads.plots import tensorboard
 
 Results = dict[str, Any]
@@ -29,11 +30,8 @@ running_job = contextvars.ContextVar[Job | None]("running_job", default=None)
 
 @contextlib.contextmanager
 def during(job: Job) -> Iterator[None]:
-    token = running_job.set(job)
-    try:
+    with holding(running_job, job):
         yield
-    finally:
-        running_job.reset(token)
 
 
 def name_to_follow(model_dir: str) -> str | None:

@@ -50,14 +50,17 @@ class InMemoryEvaluatorHook(Hook):  # type: ignore[misc]
         self._saver, self._steps = tf.compat.v1.train.Saver(), 0
 
     def after_create_session(self, session: Session, coord: Coordinator) -> None:
-        self.end(session)
+        self._evaluate_weights_of(session)
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         self._steps += 1
         if self._steps % self._every == 0:
-            self.end(run_context.session)
+            self._evaluate_weights_of(run_context.session)
 
     def end(self, session: Session) -> None:
+        self._evaluate_weights_of(session)
+
+    def _evaluate_weights_of(self, session: Session) -> None:
         prefix = f"ram://evaluation-{id(self)}/model"
         path = self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
         try:

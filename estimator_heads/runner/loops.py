@@ -36,10 +36,10 @@ def train(
         compat.give_hooks_a_plain_step(_train.get_global_step())
         scaffold = sessions.scaffold_for(spec.scaffold, config)
         # The order is `tf.estimator`'s, except that a NaN loss is noticed before anything is saved.
-        own_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
-        own_hooks += spec.training_hooks
-        saving, termination = _saving(model, scaffold, own_hooks, listeners, stack)
-        hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *own_hooks]
+        program_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
+        program_hooks += spec.training_hooks
+        saving, termination = _saving(model, scaffold, program_hooks, listeners, stack)
+        hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *program_hooks]
         hooks += reporting.training_hooks(config, spec, scaffold)
         hooks += reporting.progress_hooks("Training", model, input_hooks, _train.get_global_step())
         hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
@@ -62,27 +62,29 @@ def train(
 def _saving(
     model: Model,
     scaffold: Scaffold,
-    own_hooks: Sequence[Hook],
+    program_hooks: Sequence[Hook],
     listeners: Sequence[Listener],
     stack: contextlib.ExitStack,
 ) -> tuple[list[Hook], Termination | None]:
     """Our hook that saves, unless the program has its own, and what saves on SIGTERM."""
     config = model.config
-    own_saver = next((h for h in own_hooks if isinstance(h, _train.CheckpointSaverHook)), None)
+    program_saver = next(
+        (h for h in program_hooks if isinstance(h, _train.CheckpointSaverHook)), None
+    )
     save_interval = config.save_checkpoints_steps or config.save_checkpoints_secs
-    if listeners and not (own_saver or save_interval):
+    if listeners and not (program_saver or save_interval):
         raise ValueError(
             "saving_listeners and train_and_evaluate need checkpoints, got a RunConfig with "
             "neither save_checkpoints_steps nor save_checkpoints_secs."
         )
-    if not (own_saver or (save_interval and (config.is_chief or config.train_distribute))):
+    if not (program_saver or (save_interval and (config.is_chief or config.train_distribute))):
         return [], None
-    positions = [h.listener() for h in own_hooks if isinstance(h, CheckpointInputPipelineHook)]
+    positions = [h.listener() for h in program_hooks if isinstance(h, CheckpointInputPipelineHook)]
     listeners = [checkpoints.RefuseDiverged(), *positions, *(listeners if config.is_chief else ())]
-    if own_saver:
-        _check_nothing_is_written_over(model, savers.prefix_of(own_saver))
-        stack.enter_context(savers.with_listeners(own_saver, listeners))
-        return [], Termination(functools.partial(savers.save_now, own_saver))
+    if program_saver:
+        _check_nothing_is_written_over(model, savers.prefix_of(program_saver))
+        stack.enter_context(savers.with_listeners(program_saver, listeners))
+        return [], Termination(functools.partial(savers.save_now, program_saver))
     saver = checkpoints.SaveCheckpoints(config, scaffold, listeners, model.series)
     return [saver], saver.termination
 

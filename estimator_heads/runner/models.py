@@ -23,8 +23,8 @@ class Model:
 
     Attributes:
         series: The Estimator's checkpoints, unless the caller has asked for one in particular.
-        steps: The limit that `train` was given, if it was.
-        max_steps: Likewise.
+        steps: How many steps to train or evaluate for, if that is limited.
+        max_steps: The global step at which training stops, if there is one.
     """
 
     mode: str
@@ -46,8 +46,8 @@ class Model:
             if training and config.train_distribute:
                 compat.give_hooks_a_plain_step(step)
             elif training:
-                # Hooks share one read of the step. Made here, it leaves later ops the positions,
-                # and so the random seeds, that they have under `tf.estimator`.
+                # `tf.estimator` built a read of the step here. Ours is never run, but gives later
+                # ops the positions, and so the random seeds, that they had there.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
             yield graph
 

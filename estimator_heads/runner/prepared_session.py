@@ -12,12 +12,12 @@ import tensorflow as tf
 from estimator_heads import compat
 from estimator_heads.hooks import Session
 
-_MOST_KINDS_OF_RUN = 64
+_MOST_COMPILED_RUNS = 64
 _PLAIN_FETCHES = (tf.Tensor, tf.Operation, tf.Variable)
 
 
 class PreparedSession(Session):  # type: ignore[misc]
-    """Gives the results and errors of a plain session, which does any run that is unusual."""
+    """Behaves as a plain session. Runs with feeds, options or sparse fetches are left to that."""
 
     _runs: dict[tuple[int, ...], "_Run"]
 
@@ -41,11 +41,11 @@ class PreparedSession(Session):  # type: ignore[misc]
 
     def _run_for(self, leaves: list[object]) -> "_Run":
         key = tuple(map(id, leaves))
-        if key not in self._runs:
-            if len(self._runs) == _MOST_KINDS_OF_RUN:
+        if (prepared := self._runs.get(key)) is None:
+            if len(self._runs) >= _MOST_COMPILED_RUNS:
                 self._runs.clear()
-            self._runs[key] = _Run(self, leaves)
-        return self._runs[key]
+            self._runs[key] = prepared = _Run(self, leaves)
+        return prepared
 
     def close(self) -> None:
         self._runs.clear()  # They refer to the session, and would keep its variables in memory.
@@ -75,7 +75,10 @@ class _Run:
 
 
 def _leaves(fetches: Any) -> list[object]:
-    """What plain dicts, lists and tuples hold. `tf.nest` would sort the keys, which are hooks."""
+    """What plain dicts, lists and tuples hold.
+
+    A `MonitoredSession` keys its fetches by hook, and `tf.nest` would fail to sort such keys.
+    """
     kind = type(fetches)
     if kind not in (dict, list, tuple):
         return [fetches]

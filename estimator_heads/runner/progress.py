@@ -55,8 +55,10 @@ class ShowProgress(Hook):  # type: ignore[misc]
         return self._runs if self._counter is None else int(session.run(self._counter))
 
     def _show(self, count: int, is_last: bool) -> None:
-        self._has_shown, seconds = True, time.monotonic() - self._began
-        limit = count if is_last else self._limit and max(self._limit, count)
+        self._has_shown = True
+        seconds, limit = time.monotonic() - self._began, self._limit
+        if is_last or (limit and count > limit):  # The work may end early, or overshoot.
+            limit = count
         speed = (count - self._first_count) / seconds
         parts = [f"{count:,}/{limit:,} steps" if limit else f"{count:,} steps"]
         parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
@@ -67,10 +69,15 @@ class ShowProgress(Hook):  # type: ignore[misc]
         if not self._is_on_a_terminal:
             _log(f"{self._activity}: {', '.join(parts)}")
             return
-        bar = f"[{'#' * (_BAR_WIDTH * count // limit):.<{_BAR_WIDTH}}] " if limit else ""
+        bar = _bar(count - self._first_count, limit - self._first_count) if limit else ""
         line = f"{self._activity} {bar}{', '.join(parts)}"[: shutil.get_terminal_size().columns - 1]
         end = "\n" if is_last else ""
         print(f"\r{line}{_CLEAR_TO_THE_END}", end=end, file=sys.stderr, flush=True)
+
+
+def _bar(done: int, total: int) -> str:
+    filled = _BAR_WIDTH * done // max(total, 1)
+    return f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] "
 
 
 def _clock(seconds: float) -> str:

@@ -59,7 +59,10 @@ def progress_hooks(
 
     def limit(first: int) -> int | None:
         lengths = [hook.batches for hook in input_hooks if isinstance(hook, StartIterator)]
-        ends = [model.max_steps, *(more and first + more for more in (model.steps, *lengths))]
-        return min((int(end) for end in ends if end and math.isfinite(end)), default=None)
+        if counter is not None and model.config.num_ps_replicas:
+            lengths = []  # Other workers advance the step too, so this input says nothing of it.
+        ends = [first + steps for steps in (model.steps, *lengths) if steps]
+        ends += [model.max_steps] if model.max_steps else []
+        return min((int(end) for end in ends if math.isfinite(end)), default=None)
 
     return [ShowProgress(activity, limit, counter)] if model.config.log_step_count_steps else []

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, keras_graph, validation
+from estimator_heads import compat, graphs, keras_graph, placement, validation
 from estimator_heads.compat.patching import Function, around
 from estimator_heads.distribute.differentiation import substituting_losses
 from estimator_heads.distribute.replica_losses import ReplicaLosses
@@ -148,8 +148,7 @@ def _next_batches(iterator: tf.compat.v1.data.Iterator) -> list[inputs.Batch]:
 def _on_any_worker(yes: tf.Tensor) -> tf.Tensor:
     """Whether any synchronous worker says yes. Without such workers, `yes` itself."""
     strategy = tf.distribute.get_strategy()
-    replicas = strategy.num_replicas_in_sync
-    if replicas == 1 or replicas == len(strategy.extended.worker_devices):
+    if not placement.spans_several_workers(strategy):
         return yes
     votes = strategy.extended.call_for_each_replica(tf.cast, (yes, tf.float32))
     return strategy.reduce("sum", votes, axis=None) > 0

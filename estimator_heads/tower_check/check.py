@@ -163,11 +163,13 @@ def _differing(
         elif wanted.dtype.kind != "f":
             found += [] if np.array_equal(got, wanted) else [f"{name} has other values"]
         else:
-            allowed = _TOLERANCE * np.nanmax(np.abs(wanted), initial=0) + (slack or {}).get(
-                name, 1e-6
-            )
+            # A masked logit is -inf, and would otherwise excuse every difference.
+            is_finite = np.isfinite(wanted)
+            largest = np.abs(wanted[is_finite]).max(initial=0)
+            allowed = _TOLERANCE * largest + (slack or {}).get(name, 1e-6)
             if not np.allclose(got, wanted, 0, allowed, equal_nan=True):
-                found.append(f"{name} by {np.abs(got - wanted).max():.3g}")
+                gap = np.abs(got[is_finite] - wanted[is_finite]).max(initial=0)
+                found.append(f"{name} by {gap:.3g}" if gap else f"{name} where it is not finite")
     return found
 
 

@@ -193,7 +193,7 @@ def _each(function: Callable[[tf.Tensor], object], structure: object) -> Any:
 def _axes_for(part: object, axes: int | Mapping[str, int] | None) -> list[int]:
     if isinstance(axes, Mapping) and isinstance(part, Mapping):
         return [axis for key in sorted(part) for axis in _axes_for(part[key], axes[key])]
-    return [int(axes or 0)] * len(tensors_of(part))  # type: ignore[arg-type]
+    return [int(axes or 0) for _ in tensors_of(part)]  # type: ignore[arg-type]
 
 
 def _padded(batch: Batch, size: int, axes: Sequence[int]) -> Batch:

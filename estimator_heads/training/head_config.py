@@ -25,6 +25,7 @@ import tensorflow as tf
 
 from estimator_heads import heads, metrics
 from estimator_heads.compat import keras_compat
+from estimator_heads.compat.patching import holding
 from estimator_heads.heads.core.base import Head
 from estimator_heads.heads.core.foreign import ForeignHead
 from estimator_heads.training import head_variables, registry
@@ -71,11 +72,8 @@ def deserialize(config: Mapping[str, Any], weights: Sequence[Variable] = ()) -> 
 
 @contextlib.contextmanager
 def _knowing(weights: Sequence[Variable]) -> Iterator[None]:
-    token = _variables.set(list(weights))
-    try:
+    with holding(_variables, list(weights)):
         yield
-    finally:
-        _variables.reset(token)
 
 
 def _encode(value: object, where: str) -> Json:
@@ -116,7 +114,7 @@ def _encode_object(value: Any, where: str) -> Json:
     if type(value).__name__ == "NumericColumn":
         return {"numeric_column": _encode(value._asdict(), where)}
     if keras_compat.is_keras(value, "Loss"):
-        if type(value).__module__.split(".")[0] not in ("keras", "tf_keras"):
+        if not keras_compat.is_built_in(type(value)):
             name, origin = _saved_name(type(value), where)
             return {"configured": [name, _encode(value.get_config(), where)], **origin}
         return {"keras_loss": [type(value).__name__, _encode(value.get_config(), where)]}

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from estimator_heads import placement
 
-def are_several(strategy: tf.distribute.Strategy) -> bool:
-    """Whether some of the strategy's replicas are in other processes."""
-    replicas = strategy.num_replicas_in_sync
-    return bool(replicas > 1 and replicas > len(strategy.extended.worker_devices))
+are_several = placement.spans_several_workers
 
 
 def is_chief(strategy: tf.distribute.Strategy) -> bool:

@@ -53,7 +53,9 @@ class Losses(NamedTuple):
 
 
 def _snapshot(value: object) -> object:
-    """Copies a list, so that one which the caller goes on to change is saved as it was."""
+    """Copies a list or dict, so that one which the caller goes on to change is saved as it was."""
+    if type(value) is dict:
+        return {key: _snapshot(entry) for key, entry in value.items()}
     return value.copy() if isinstance(value, list | np.ndarray) else value
 
 
@@ -336,7 +338,7 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
         fields = {"predictions": self.predictions(logits), "loss": loss}
         if mode == ModeKeys.TRAIN:
             reported = summaries.add_summaries(by_tag)
-            fields["train_op"] = train_op(self._owner, loss, Training(*training), reported)
+            fields["train_op"] = train_op(self._owner, loss, training, reported)
         return fields, by_tag
 
     def _split_update(

@@ -51,7 +51,8 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     labels = head.read_labels(inputs.labels, given, masked, checks)
     # Masking the losses alone would still let a NaN logit into the gradient.
     logits = tensors.zeroed(tensors.as_rows(given, head.logits_dimension), masked)
-    feature, rivals = head._read_loss_feature(inputs.loss_feature, given, masked, checks), None
+    feature = head._read_loss_feature(inputs.loss_feature, given, masked, checks)
+    rivals = None
     with checks.after_assertions():
         targets = head.training_labels(labels)
         if head._custom_loss is None:

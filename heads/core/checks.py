@@ -64,12 +64,12 @@ class Checks:
         """Fails the batch unless the scalar `passed`, such as a comparison of shapes, is true.
 
         Returns:
-            A scope whose ops wait for this check, but not for those of `require`.
+            A scope whose ops wait for this check, and for the assertions built before it.
         """
         self._passed.append(passed)
         if not compat.in_xla():
             self._assertions.append(assertion(passed, f"{self.owner}: {message}", *details))
-        return self._after_those_built()
+        return self._after_built_assertions()
 
     def after_assertions(self) -> contextlib.AbstractContextManager[None]:
         """Makes ops wait for the checks, so that our error is raised rather than an obscure one.
@@ -82,9 +82,9 @@ class Checks:
             self._passed.append(passed)
             if not compat.in_xla():
                 self._assertions += assert_all(passed, waiting)
-        return self._after_those_built()
+        return self._after_built_assertions()
 
-    def _after_those_built(self) -> contextlib.AbstractContextManager[None]:
+    def _after_built_assertions(self) -> contextlib.AbstractContextManager[None]:
         waited_for = [op for op in self._assertions if op is not None]
         return tf.control_dependencies(waited_for)  # type: ignore[no-any-return]
 
@@ -110,7 +110,7 @@ def as_value_errors(owner: str) -> Iterator[None]:
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
-        failure = re.search(r"assertion failed: \[(.*?)\] (.*)", error.message)
+        failure = re.search(r"assertion failed: \[(.*?)\] (\[.*)", error.message)
         if failure is None or not failure[1].startswith(owner.split()[0]):
             raise
         details = re.sub(r"\s*\[Op:.*", "", failure[2])

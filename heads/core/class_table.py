@@ -10,10 +10,10 @@ from estimator_heads.compat.keras_compat import tf_variable
 from estimator_heads.heads.core.top_k import top_k
 from estimator_heads.type_aliases import TensorLike, Variable
 
-_BLOCK = 4096
+_CLASSES_PER_BLOCK = 4096
 
 
-class Summary(NamedTuple):
+class TopClasses(NamedTuple):
     """The log of the softmax's denominator `[rows, 1]`, and the best logits and ids `[rows, k]`."""
 
     log_total: tf.Tensor
@@ -39,11 +39,11 @@ class ClassTable:
         products = tf.reduce_sum(inputs * _rows(self.weights, ids[:, 0]), 1, keepdims=True)
         return products if self.biases is None else products + _rows(self.biases, ids)
 
-    def summary(self, inputs: tf.Tensor, k: int) -> Summary:
+    def top_classes(self, inputs: tf.Tensor, k: int) -> TopClasses:
         """Goes through the classes a block at a time. Of equal logits the lower id comes first."""
-        width = min(max(_BLOCK, k), self.classes)
+        width = min(max(_CLASSES_PER_BLOCK, k), self.classes)
 
-        def of_block(start: tf.Tensor | int) -> Summary:
+        def of_block(start: tf.Tensor | int) -> TopClasses:
             ids = start + tf.range(width)
             logits = self.logits(inputs, tf.minimum(ids, self.classes - 1))
             logits += tf.where(ids < self.classes, 0.0, -math.inf)
@@ -51,19 +51,20 @@ class ClassTable:
             # A block may hold nothing but classes that a bias of -inf rules out.
             highest = tf.stop_gradient(tf.maximum(best[:, :1], tf.float32.min))
             total = tf.reduce_sum(tf.exp(logits - highest), 1, keepdims=True)
-            return Summary(tf.math.log(total) + highest, best, places + tf.cast(start, tf.int64))
+            log_total = tf.math.log(tf.maximum(total, 1e-30)) + highest  # log(0) has no gradient.
+            return TopClasses(log_total, best, places + tf.cast(start, tf.int64))
 
-        def add_block(start: tf.Tensor, earlier: Summary) -> tuple[tf.Tensor, Summary]:
+        def add_block(start: tf.Tensor, earlier: TopClasses) -> tuple[tf.Tensor, TopClasses]:
             log_totals, logits, ids = (
                 tf.concat(pair, 1) for pair in zip(earlier, of_block(start), strict=True)
             )
             best, places = tf.math.top_k(logits, k)
             log_total = tf.reduce_logsumexp(log_totals, 1, keepdims=True)
-            merged = Summary(log_total, best, tf.gather(ids, places, batch_dims=1))
+            merged = TopClasses(log_total, best, tf.gather(ids, places, batch_dims=1))
             return start + width, tf.nest.map_structure(_shaped_as, merged, earlier)
 
-        first, further = of_block(0), math.ceil(self.classes / width) - 1
-        if not further:
+        first, further_blocks = of_block(0), math.ceil(self.classes / width) - 1
+        if not further_blocks:
             return first
         body = tf.autograph.experimental.do_not_convert(add_block)
         # One block at a time is what bounds the memory.
@@ -72,9 +73,9 @@ class ClassTable:
             body,
             (tf.constant(width), first),
             parallel_iterations=1,
-            maximum_iterations=further,
+            maximum_iterations=further_blocks,
         )
-        return Summary(*whole)
+        return TopClasses(*whole)
 
 
 def _rows(table: Variable | TensorLike, ids: tf.Tensor) -> tf.Tensor:

@@ -88,7 +88,7 @@ class CustomLoss:
 
 def expects_predictions(loss_fn: LossFunction | None) -> bool:
     """Whether this is one of Keras's own losses that compares its input with the labels as is."""
-    if type(loss_fn).__module__.split(".")[0] not in ("keras", "tf_keras"):
+    if not keras_compat.is_built_in(type(loss_fn)):
         return False
     loss: Any = loss_fn
     return keras_compat.is_keras(loss, "Loss") and "from_logits" not in loss.get_config()

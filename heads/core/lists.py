@@ -11,6 +11,7 @@ from estimator_heads.distribute import joining, replicas
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.batches import Inputs
 from estimator_heads.heads.core.checks import Checks, as_value_errors
+from estimator_heads.heads.core.weights import require_valid_weights
 from estimator_heads.type_aliases import Labels
 
 PADDING = -1.0
@@ -48,7 +49,7 @@ def _checked_for_gaps(owner: str, argument: str, lists: tf.SparseTensor) -> tf.S
     checks = Checks(owner)
     expected = (
         f"sparse {argument} must hold every item of a list, zeros included, or be made dense. "
-        "They must leave no gap before the item at any place"
+        "An item's position must be below the number of items in its list"
     )
     with as_value_errors(owner):
         checks.require(places < tf.gather(lengths, rows), places, expected)
@@ -123,8 +124,7 @@ def checked_items(inputs: Inputs, checks: Checks) -> Items:
     ]
     weights = tf.where(labels < 0, 0.0, functools.reduce(tf.multiply, factors, tf.ones(shape)))
     if factors:
-        valid = (weights >= 0) & (weights < math.inf)
-        checks.require(valid, weights, "weights must be finite and not negative")
+        require_valid_weights(weights, checks)
     is_padding = tf.equal(weights, 0.0)
     labels = tf.where(is_padding, PADDING, labels)
     checks.require(labels < math.inf, labels, "labels must be finite")

@@ -59,6 +59,7 @@ def assert_all(passed: tf.Tensor, requirements: Sequence[Requirement]) -> list[t
 def _first_fault(valid: tf.Tensor) -> tf.Tensor:
     """The number of the first entry that is not valid, or else `_NO_FAULT`."""
     is_wrong = tf.cast(~tf.reshape(valid, [-1]), tf.float32)
+    # The leading 0.5 beats every valid entry, and loses to any wrong one.
     return tf.argmax(tf.concat([[0.5], is_wrong], 0), output_type=tf.int32)
 
 

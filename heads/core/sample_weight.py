@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping
 
+from estimator_heads.compat.patching import holding
 from estimator_heads.heads.core.weights import SAMPLE_WEIGHT
 from estimator_heads.type_aliases import Features
 
@@ -27,12 +28,9 @@ def must_be_used(owner: str) -> Iterator[None]:
 
     A head that hands its features on to one of ours is thereby accepted without declaring anything.
     """
-    token = _used.set(False)
-    try:
+    with holding(_used, False):
         yield
         was_used = _used.get()
-    finally:
-        _used.reset(token)
     if not was_used:
         raise ValueError(
             f"{owner}: got a sample_weight, which this head would ignore. Weight its loss and "

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from estimator_heads.compat.patching import holding
 from estimator_heads.distribute import replicas
 from estimator_heads.heads.core.aliases import Penalties
 from estimator_heads.metrics.accumulator import Accumulator
@@ -30,11 +31,8 @@ _cache: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
 @contextlib.contextmanager
 def caching() -> Iterator[None]:
     """Makes `cached` remember its results until the outermost such block ends."""
-    token = _cache.set({} if _cache.get() is None else _cache.get())
-    try:
+    with holding(_cache, {} if _cache.get() is None else _cache.get()):
         yield
-    finally:
-        _cache.reset(token)
 
 
 def cached(compute: Callable[..., _T], *arguments: object) -> _T:

@@ -84,7 +84,7 @@ class SingleHead(Head):
     _reads_step_mask = True
 
     def __init_subclass__(cls) -> None:
-        """Has slices that are too large refused once a head is made, and so knows its metrics."""
+        """Refuses slices that are too large, after the outermost `__init__` has set the metrics."""
         super().__init_subclass__()
         if (initialize := vars(cls).get("__init__")) is None:
             return
@@ -93,7 +93,7 @@ class SingleHead(Head):
         def initialize_and_check(self: SingleHead, *args: object, **kwargs: object) -> None:
             initialize(self, *args, **kwargs)
             if type(self).__init__ is initialize_and_check and getattr(self, "_slicing", None):
-                _ = self._metric_set.layout
+                _ = self._metric_set.layout  # Building it raises if it is too large.
 
         cls.__init__ = initialize_and_check  # type: ignore[method-assign]
 

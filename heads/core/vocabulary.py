@@ -1,4 +1,4 @@
-"""Class names and class ids, in both directions. All of this runs on the host."""
+"""Class names and class ids, in both directions. The work on strings runs on the host."""
 
 import functools
 import os

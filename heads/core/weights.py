@@ -99,6 +99,10 @@ def combined(
     rows = [tensors.aligned("weights", factor, logits, [1, width], checks) for factor in given]
     # The step mask is the last factor. It goes first, so that a padded step may hold even NaN.
     product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
-    valid = tf.sqrt(product) < math.inf  # The root of a negative weight is NaN.
-    checks.require(valid, product, "weights must be finite and not negative")
+    require_valid_weights(product, checks)
     return product if product.shape[1] == width else tf.tile(product, [1, width])
+
+
+def require_valid_weights(weights: tf.Tensor, checks: Checks) -> None:
+    valid = tf.sqrt(weights) < math.inf  # The root of a negative weight is NaN.
+    checks.require(valid, weights, "weights must be finite and not negative")

@@ -87,3 +87,9 @@ def test_errors(logits, chance, message):
     head = eh.RetrievalHead(3, sampling_probability_column="p")
     with pytest.raises(ValueError, match=message):
         head.loss(None, logits, {"p": np.full(9, chance)})
+
+
+def test_half_precision_ids_that_may_have_collided_are_refused():
+    embeddings = {"query": np.eye(2), "candidate": np.eye(2)}
+    with pytest.raises(ValueError, match="whole floats below 2,048"):
+        eh.RetrievalHead(2).loss(np.float16([4096, 4097]), embeddings)

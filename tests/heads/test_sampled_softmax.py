@@ -122,3 +122,13 @@ def test_weights_the_wrong_way_round_are_refused():
         ValueError, match=r"biases must be a variable \[4\] for the rows of weights"
     ):
         eh.SampledSoftmaxHead(TABLE.T, BIASES)
+
+
+def test_a_block_of_classes_that_are_ruled_out_leaves_the_gradient_finite():
+    table, inputs = np.ones((5000, 1), np.float32), tf.constant([[0.5]])
+    table[1] = 3
+    head = eh.SampledSoftmaxHead(table, np.float32(np.where(np.arange(5000) < 2, 0, -np.inf)))
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        loss = head.loss([0], inputs)
+    assert_close(tape.gradient(loss, inputs), [[2 / (1 + np.exp(-1))]])

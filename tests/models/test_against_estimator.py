@@ -125,3 +125,17 @@ def test_a_v1_heads_loss_and_its_parts(name, reduction):
         scalars = {each.tag: each.simple_value for each in v1.Summary.FromString(summary).value}
         found.append(dict(zip(parts._fields, values, strict=True)) | scalars)
     assert_close(*found)
+
+
+@pytest.mark.parametrize("form", ["v2", "v1"])
+def test_a_linear_models_rate_with_many_columns(form, tmp_path):
+    features = {f"x{index}": np.float32([[index / 30], [1]]) for index in range(30)}
+    columns = [tf.feature_column.numeric_column(name) for name in features]
+    weights = [
+        libraries[form]
+        .LinearRegressor(columns, str(tmp_path / name))
+        .train(lambda: tf.data.Dataset.from_tensors((features, [[1.0], [2.0]])))
+        .get_variable_value("linear/linear_model/x7/weights")
+        for name, libraries in {"ours": catalog.OURS, "real": theirs()}.items()
+    ]
+    assert_close(*weights)

@@ -82,3 +82,14 @@ def test_sample_weights_reach_the_loss_and_the_weighted_metrics(tmp_path, loss):
         "global_step": 0,
     }
     assert_close(results, expected)
+
+
+def test_half_precision_outputs_leave_class_ids_whole(tmp_path):
+    last = layers.Dense(300, kernel_initializer="zeros", dtype="mixed_bfloat16")
+    model = keras.Sequential([keras.Input([2]), last])
+    last.bias.assign(np.float32(np.arange(300) == 257))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
+    estimator = eh.model_to_estimator(model, model_dir=tmp_path)
+    results = estimator.evaluate(lambda: tf.data.Dataset.from_tensors((X, np.full(6, 257))))
+    assert results["accuracy"] == 1
+    assert results["loss"] == pytest.approx(np.log(299 + np.e) - 1, abs=0.05)

@@ -29,8 +29,7 @@ def eagerly(make):
     for _ in range(2):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((layer(IDS) - LABELS) ** 2)
-        dense = tf.convert_to_tensor(tape.gradient(loss, layer.embeddings))
-        optimizer.apply_gradients([(dense, layer.embeddings)])
+        optimizer.apply_gradients([(tape.gradient(loss, layer.embeddings), layer.embeddings)])
     return layer.embeddings.numpy()
 
 
@@ -62,7 +61,7 @@ def on_replicas(make):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("train", [on_towers, on_replicas])
-def test_the_numbers_are_those_of_a_dense_update(name, train):
+def test_the_numbers_are_eager_kerass_also_for_ids_that_repeat(name, train):
     assert_close(train(OPTIMIZERS[name]), eagerly(OPTIMIZERS[name]))
 
 

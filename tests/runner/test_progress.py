@@ -49,7 +49,7 @@ def test_bars_run_to_the_nearest_limit(at_every_step, monkeypatch, tmp_path):
     estimator = eh.Estimator(model_fn, tmp_path)
     for work, first, last in [
         (lambda: estimator.train(five_batches, max_steps=4), r"Training \[#{5}\.{15}\] 1/4", 4),
-        (lambda: estimator.train(five_batches, steps=100), r"Training \S+ 5/9", 9),
+        (lambda: estimator.train(five_batches, steps=100), r"Training \[#{4}\.{16}\] 5/9", 9),
         (lambda: estimator.evaluate(five_batches, steps=2), r"Evaluating \S+ 1/2", 2),
         (lambda: list(estimator.predict(five_batches)), r"Predicting \S+ 1/5", 5),
     ]:

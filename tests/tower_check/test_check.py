@@ -80,3 +80,12 @@ def test_a_refusal_is_a_fault_and_a_missing_mode_is_none():
 def test_a_batch_too_small_to_split_is_refused():
     with pytest.raises(ValueError, match="first batch must be an integer of at least 2, got 1"):
         eh.check_towers(model_of(), graphs.batches({"x": X[:1]}, X[:1, :1]))
+
+
+def test_an_infinite_prediction_excuses_no_other_difference():
+    def model_fn(features, labels, mode):
+        spec = model_of()(features, labels, mode)
+        centred = features["x"] - tf.reduce_mean(features["x"], 0)
+        return spec._replace(predictions={"masked": centred + np.float32([0, 0, -np.inf])})
+
+    assert "masked" in str(eh.check_towers(model_fn, input_fn))

@@ -228,3 +228,11 @@ def test_a_model_that_was_never_compiled_is_restored(tmp_path):
     assert model.name == "both"
     predicted = model.predict(x, verbose=0)["b", "predictions"]
     np.testing.assert_allclose(predicted, x @ KERNEL[:, 1:], atol=1e-6)
+
+
+def test_slices_are_saved_as_they_were_given():
+    slices = {"city": ["Oslo"]}
+    head = eh.BinaryClassHead(slices=slices)
+    slices["city"].append("Lima")
+    restored = head_config.deserialize(head_config.serialize(head))
+    assert restored.metrics().keys() == head.metrics().keys()
