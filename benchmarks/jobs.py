@@ -45,9 +45,9 @@ def _building(who, blocks):
 
 
 def deep_model():
-    for blocks in (50, 200):
+    for blocks, rounds in [(50, 3), (200, 1)]:
         contenders = {OURS: _building(OURS, blocks), "plain": _building("plain", blocks)}
-        yield Race(f"Building the train op of {blocks} blocks", 1 / 1.5, contenders, rounds=3)
+        yield Race(f"Building the train op of {blocks} blocks", 1 / 1.5, contenders, rounds)
 
 
 def _first_step(labels, **options):

@@ -63,7 +63,8 @@ def _binary_update(name, goal, rows, wrap):
     if not HAS_ESTIMATOR:
         contenders["Keras 3"] = _keras_metrics(wrap, *batch)
     sums = floors.BinarySums(1, data.THRESHOLDS)
-    fused = tf.function(sums.update).get_concrete_function(*batch)
+    # TensorFlow would format the arguments of a traced method in every call, so this is a lambda.
+    fused = tf.function(lambda w, x, y: sums.update(w, x, y)).get_concrete_function(*batch)
     contenders[FLOOR] = repeating(lambda: fused(*batch), lambda: sums.results(sums.state))
     return Race(name, goal, contenders)
 
