@@ -1,6 +1,7 @@
 """The adapter of the optimizers of Keras 2.11 and later, which tf-keras has too."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -55,7 +56,8 @@ class Keras2Adapter:
             with keras_optimizers.tracing_nadam(self.optimizer):
                 apply_gradients(self.optimizer, summed_pairs, skip_gradients_aggregation=True)
 
-        return update_as_in_eager_mode(update, gradients)
+        sparsely = functools.partial(sparse_updates.of_looked_up_rows, self.optimizer)
+        return update_as_in_eager_mode(update, gradients, sparsely)
 
     def moving_averages(self) -> list[MovingAverage]:
         return self._averages

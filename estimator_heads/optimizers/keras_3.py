@@ -68,7 +68,7 @@ class Keras3Adapter:
     def _adjusted(self) -> Iterator[None]:
         # Keras 3 would clip each replica's gradient, and test only the first's for overflow.
         already_summed = keras_optimizers.without_gradient_sum(self.optimizer)
-        with already_summed, sparse_updates.in_keras_3(self.optimizer):
+        with already_summed, sparse_updates.of_looked_up_rows(self.optimizer):
             yield
 
     def moving_averages(self) -> list[MovingAverage]:

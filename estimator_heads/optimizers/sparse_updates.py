@@ -21,12 +21,14 @@ _SETTINGS_FOR_EVERY_ROW = (
 
 
 @contextlib.contextmanager
-def in_keras_3(optimizer: Optimizer) -> Iterator[None]:
+def of_looked_up_rows(optimizer: Optimizer) -> Iterator[None]:
     """Gives SGD and Adagrad updates that pass over no other rows, for a block."""
     with contextlib.ExitStack() as stack:
         for each in filter(_leaves_other_rows_alone, _members(optimizer)):
-            update = functools.partial(_update_step, each, each.update_step)
-            stack.enter_context(replaced(each, "update_step", update))
+            # Keras 2's Adagrad is sparse already. Its SGD keeps a momentum even if that is 0.
+            if keras_compat.is_keras_3(each) or _rule(each) == "SGD":
+                update = functools.partial(_update_step, each, each.update_step)
+                stack.enter_context(replaced(each, "update_step", update))
         yield
 
 
@@ -76,13 +78,16 @@ def _members(optimizer: Optimizer) -> list[Optimizer]:
 
 def _rule(optimizer: Optimizer) -> str | None:
     """The name of the Keras class whose `update_step` an optimizer has."""
-    method = type(optimizer).update_step
-    return str(method.__qualname__.partition(".")[0]) if keras_compat.is_built_in(method) else None
+    method = getattr(type(optimizer), "update_step", None)  # Legacy optimizers have none.
+    if method is None or not keras_compat.is_built_in(method):
+        return None
+    return str(method.__qualname__.partition(".")[0])
 
 
 def _leaves_other_rows_alone(optimizer: Optimizer) -> bool:
-    rule = _rule(optimizer)
-    return rule == "Adagrad" or (rule == "SGD" and not optimizer.momentum)
+    if (rule := _rule(optimizer)) == "SGD":  # Keras 2 also takes a variable as the momentum.
+        return not tf.is_tensor(optimizer.momentum) and optimizer.momentum == 0
+    return rule == "Adagrad"
 
 
 def _update_step(
@@ -90,11 +95,13 @@ def _update_step(
     dense_step: Function,
     gradient: Gradient,
     variable: tf.Variable,
-    learning_rate: tf.Tensor,
+    *given_rate: tf.Tensor,
 ) -> None:
+    """Stands in for `update_step`, to which only Keras 3 passes the learning rate."""
     if not isinstance(gradient, tf.IndexedSlices):
-        dense_step(gradient, variable, learning_rate)
+        dense_step(gradient, variable, *given_rate)
         return
+    (learning_rate,) = given_rate or [optimizer.learning_rate]
     ids, rows = gradient.indices, tf.cast(gradient.values, variable.dtype)
     if _rule(optimizer) == "Adagrad":
         # As in Keras 3 itself, an id that repeats adds the square of each of its gradients.

@@ -8,14 +8,16 @@ import estimator_heads as eh
 from estimator_heads.optimizers import sparse_updates
 from tests import graphs
 from tests.graphs import assert_close
-from tests.stacks import KERAS_3
 from tests.training.models import compiled, keras
+
+pytestmark = pytest.mark.tf_keras
 
 TABLE = np.random.default_rng(0).normal(size=(11, 2)).astype(np.float32)
 IDS, LABELS = np.int32([3, 3, 7, 0, 3, 7]), np.arange(12, dtype=np.float32).reshape(6, 2)
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)),
     "adagrad": lambda: keras.optimizers.Adagrad(0.5),
+    "nesterov": lambda: keras.optimizers.SGD(0.1, nesterov=True),
     "momentum": lambda: keras.optimizers.SGD(0.1, 0.9),
 }
 
@@ -65,14 +67,21 @@ def test_the_numbers_are_eager_kerass_also_for_ids_that_repeat(name, train):
     assert_close(train(OPTIMIZERS[name]), eagerly(OPTIMIZERS[name]))
 
 
-@pytest.mark.skipif(not KERAS_3, reason="Keras 2 has sparse updates of its own")
+@pytest.mark.keras_2
+def test_the_momentum_may_be_a_variable():
+    def make():
+        return keras.optimizers.SGD(0.1, tf.Variable(0.9, trainable=False))
+
+    assert_close(on_towers(make), eagerly(OPTIMIZERS["momentum"]))
+
+
 @pytest.mark.parametrize("name", ["sgd", "adagrad"])
 def test_no_op_of_a_step_makes_a_whole_table(name):
     with graphs.new_graph() as graph:
         ops = eh.graphs.ancestors([spec_for(OPTIMIZERS[name], 2).train_op])
     bodies = [function.graph for function in graph._functions.values()]
     ops |= {op for body in bodies for op in eh.graphs.ancestors(body.control_outputs)}
-    assert any(op.type == "ResourceScatterSub" for op in ops)
+    assert any(op.type.startswith("ResourceScatter") for op in ops)
     assert [op.name for op in ops if any(x.shape == TABLE.shape for x in op.outputs)] == []
 
 
