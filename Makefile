@@ -26,7 +26,7 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 
-.PHONY: demo demo-estimator test-fast test test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
+.PHONY: demo demo-estimator test-fast test test-stacks test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
@@ -40,14 +40,17 @@ test-fast: $(CURRENT)/.ready
 test: $(BOTH)
 	@$(SIDE_BY_SIDE) test-current test-estimator
 
+test-stacks: $(CURRENT)/.ready
+	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-tpu test-beside-cpu
+
 test-slow: $(BOTH)
-	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras test-oldest test-tpu test-beside-cpu
+	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
 
 test-tf-keras: $(CURRENT)/.ready
-	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) -m tf_keras
+	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) -m "tf_keras and $(MARKS)"
 
 ifeq ($(HAS_2_15),yes)
 test-estimator: $(ESTIMATOR)/.ready $(CURRENT)/.ready
@@ -58,7 +61,7 @@ test-estimator:
 endif
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python $(PYTEST) -m "not slow" $(FAST) tests/training/test_saved_model.py
+	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py
 
 test-tpu: $(CURRENT)/.ready $(COMPILER)/.chips
 	@grep -q v5e $(COMPILER)/.chips || echo "libtpu could not be installed here, so NOTHING IS COMPILED FOR A TPU. The same programs go through JAX's compiler for the CPU."
