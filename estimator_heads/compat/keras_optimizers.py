@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_heads.compat import eager_mode
 from estimator_heads.compat.keras_compat import is_keras_3, tf_variable
-from estimator_heads.compat.patching import replaced
+from estimator_heads.compat.patching import Function, around, replaced
 from estimator_heads.type_aliases import Optimizer, Variable
 
 # Where Keras 3's optimizers keep their slots, and what Keras 2's and the legacy ones called those.
@@ -164,6 +164,13 @@ def without_gradient_sum(optimizer: Optimizer) -> Iterator[None]:
         for each in (inner(optimizer), *getattr(inner(optimizer), "optimizers", ())):
             stack.enter_context(replaced(each, "_all_reduce_sum_gradients", list))
         yield
+
+
+def around_clipping(
+    optimizer: Optimizer, wrapper: Function
+) -> contextlib.AbstractContextManager[None]:
+    """Has a Keras 3 optimizer clip with `wrapper(its own clipping, gradients)`, for a block."""
+    return replaced(optimizer, "_clip_gradients", around(optimizer._clip_gradients, wrapper))
 
 
 def is_spared_decay(optimizer: Optimizer, variable: Variable) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -29,6 +29,8 @@ def of_looked_up_rows(optimizer: Optimizer) -> Iterator[None]:
             if keras_compat.is_keras_3(each) or _rule(each) == "SGD":
                 update = functools.partial(_update_step, each, each.update_step)
                 stack.enter_context(replaced(each, "update_step", update))
+            if keras_compat.is_keras_3(each) and each.global_clipnorm:
+                stack.enter_context(keras_optimizers.around_clipping(each, _clip_rows))
         yield
 
 
@@ -88,6 +90,22 @@ def _leaves_other_rows_alone(optimizer: Optimizer) -> bool:
     if (rule := _rule(optimizer)) == "SGD":  # Keras 2 also takes a variable as the momentum.
         return not tf.is_tensor(optimizer.momentum) and optimizer.momentum == 0
     return rule == "Adagrad"
+
+
+def _clip_rows(clip: Function, gradients: Sequence[Gradient]) -> list[Gradient]:
+    """Clips by the global norm as Keras 3 does, but without making whole tables of the results."""
+    values = [each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients]
+    return [
+        _summed_by_id(clipped, given) if isinstance(given, tf.IndexedSlices) else clipped
+        for given, clipped in zip(gradients, clip(values), strict=True)
+    ]
+
+
+def _summed_by_id(rows: tf.Tensor, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """A whole table would add up an id's rows, and Adagrad would then square that sum."""
+    ids, positions = tf.unique(gradient.indices)
+    sums = tf.math.unsorted_segment_sum(rows, positions, tf.size(ids))
+    return tf.IndexedSlices(sums, ids, gradient.dense_shape)
 
 
 def _update_step(

@@ -115,6 +115,7 @@ IN_KERAS_3 = [
     (built(lambda: optimizers.Nadam()), "_u_product"),
     (built(lambda: optimizers.RMSprop(centered=True)), "_average_gradients"),
     (averaging, "_trainable_variables _all_reduce_sum_gradients _get_variable_index"),
+    (averaging, "_clip_gradients"),
     (compiled_model, "_maybe_symbolic_build _get_metrics_result_or_logs"),
     (lambda: tf.keras.metrics.Accuracy(), "_direction"),
     (lambda: keras_module("backend")().name_scope("a"), "_tf_name_scope name"),

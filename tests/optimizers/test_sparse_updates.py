@@ -17,6 +17,8 @@ IDS, LABELS = np.int32([3, 3, 7, 0, 3, 7]), np.arange(12, dtype=np.float32).resh
 OPTIMIZERS = {
     "sgd": lambda: keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)),
     "adagrad": lambda: keras.optimizers.Adagrad(0.5),
+    "clipped sgd": lambda: keras.optimizers.SGD(0.5, global_clipnorm=0.3),
+    "clipped adagrad": lambda: keras.optimizers.Adagrad(0.5, global_clipnorm=0.3),
     "nesterov": lambda: keras.optimizers.SGD(0.1, nesterov=True),
     "momentum": lambda: keras.optimizers.SGD(0.1, 0.9),
 }
@@ -75,7 +77,7 @@ def test_the_momentum_may_be_a_variable():
     assert_close(on_towers(make), eagerly(OPTIMIZERS["momentum"]))
 
 
-@pytest.mark.parametrize("name", ["sgd", "adagrad"])
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "clipped sgd", "clipped adagrad"])
 def test_no_op_of_a_step_makes_a_whole_table(name):
     with graphs.new_graph() as graph:
         ops = eh.graphs.ancestors([spec_for(OPTIMIZERS[name], 2).train_op])
