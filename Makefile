@@ -61,7 +61,8 @@ test-estimator:
 endif
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py
+	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py \
+		tests/optimizers/test_sparse_updates.py
 
 test-tpu: $(CURRENT)/.ready $(COMPILER)/.chips
 	@grep -q v5e $(COMPILER)/.chips || echo "libtpu could not be installed here, so NOTHING IS COMPILED FOR A TPU. The same programs go through JAX's compiler for the CPU."

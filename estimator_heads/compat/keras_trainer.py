@@ -1,7 +1,8 @@
 """The private names of Keras's `fit` and `evaluate` that `HeadModel` needs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,11 +19,9 @@ class KerasTrainerHooks:
     build_for: Callable[..., None]
     get_metrics_result: Callable[..., Mapping[str, float]]
 
-    def _maybe_symbolic_build(
-        self, iterator: Iterable[Sequence[tf.data.Iterator]] = (), data_batch: object = None
-    ) -> None:
+    def _maybe_symbolic_build(self, iterator: object = None, data_batch: object = None) -> None:
         # Keras 3's own averages the replicas' batches, which fails if they are uneven or strings.
-        self.build_for(lambda: data_batch or next(next(iter(iterator))[-1]))
+        self.build_for(lambda: data_batch or _first_batch(iterator))
 
     def _get_metrics_result_or_logs(self, logs: Logs) -> Logs:
         # Keras's own ignores the results unless the last step returned every one of them.
@@ -30,6 +29,13 @@ class KerasTrainerHooks:
 
     def _validate_and_get_metrics_result(self, logs: Logs) -> Logs:
         return self._get_metrics_result_or_logs(logs)  # This is the same step in Keras 2.
+
+
+def _first_batch(epochs: Any) -> object:
+    """Reads from Keras 3's `EpochIterator`, which in 3.6 cannot be iterated over by itself."""
+    steps = epochs if isinstance(epochs, Iterable) else epochs.enumerate_epoch()
+    *_, batches = next(iter(steps))
+    return next(batches)
 
 
 def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
