@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs
+from estimator_heads import compat, graphs, validation
 from estimator_heads.compat import graph_internals
 
 Device: TypeAlias = str | tf.config.LogicalDevice
@@ -44,6 +44,23 @@ def device_name(argument: str, device: Device, owner: str = "replicate_model_fn"
     if spec.device_type is None:
         raise ValueError(f"{owner}: {argument} must name devices like '/gpu:0', got {device!r}.")
     return str(spec.to_string())
+
+
+def warn_of_missing_gpus(owner: str, devices: Sequence[str]) -> None:
+    """Warns of GPUs that this machine lacks, whose ops soft placement would move in silence."""
+    specs = {name: tf.DeviceSpec.from_string(name) for name in devices}
+    wanted = {
+        name: spec.device_index or 0
+        for name, spec in specs.items()
+        if spec.device_type == "GPU" and spec.job in (None, "localhost")
+    }
+    gpus = tf.config.get_visible_devices("GPU") if wanted else []
+    count = sum(len(tf.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in gpus)
+    if missing := [name for name, index in wanted.items() if index >= count]:
+        validation.warn(
+            f"{owner}: this machine has {count} GPUs, so the shards for {missing} can run only "
+            "on other devices, by soft placement."
+        )
 
 
 def place(op: tf.Operation, device: str) -> str:

@@ -68,6 +68,8 @@ def replicate_model_fn(
         if mode == ModeKeys.PREDICT and config is not None and _is_fed(features):
             # An Estimator is exporting. Towers would tie the model to this machine's devices.
             return build(features, labels)
+        if config is not None:  # An Estimator is about to run the graph.
+            placement.warn_of_missing_gpus("replicate_model_fn", names)
         with tf.device(placement.HOST), tf.name_scope("split"):
             batch = {"features": features, "labels": labels}
             shards = split(batch, len(names)) if len(names) > 1 else []

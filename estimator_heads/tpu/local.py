@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, validation
+from estimator_heads import compat, graphs
 from estimator_heads.compat import graph_internals
 from estimator_heads.distribute import cross_shard
 from estimator_heads.replicated import devices as placement
@@ -35,17 +35,7 @@ class LocalDevices:
     host = placement.HOST
 
     def __post_init__(self) -> None:
-        gpus = len(tf.config.get_visible_devices("GPU"))
-        specs = {name: tf.DeviceSpec.from_string(name) for name in self.devices}
-        if missing := [
-            name
-            for name, spec in specs.items()
-            if spec.device_type == "GPU" and (spec.device_index or 0) >= gpus
-        ]:
-            validation.warn(
-                f"TPUEstimator: this machine has {gpus} GPUs, so the shards for {missing} can run "
-                "only on other devices, by soft placement."
-            )
+        placement.warn_of_missing_gpus("TPUEstimator", self.devices)
 
     @property
     def count(self) -> int:

@@ -73,3 +73,16 @@ def test_one_device_adds_no_op_and_more_add_linearly(mode):
     assert types(1) == types(1, wrap=False)
     two, four, eight = (len(types(towers)) for towers in (2, 4, 8))
     assert eight - four <= 2 * (four - two)
+
+
+def test_an_estimator_warns_of_a_gpu_that_is_not_there(tmp_path):
+    def model_fn(features, labels, mode):
+        logits = features * v1.get_variable("w", [])
+        optimizer = v1.train.GradientDescentOptimizer(0.1)
+        return eh.RegressionHead().create_estimator_spec({}, mode, logits, labels, optimizer)
+
+    replicated = eh.replicate_model_fn(model_fn, devices=["/cpu:0", "/gpu:99"])
+    with pytest.warns(RuntimeWarning, match=r"the shards for \['/device:GPU:99'\] can run"):
+        eh.Estimator(replicated, tmp_path).train(
+            lambda: tf.data.Dataset.from_tensors(([[1.0], [2.0]], [1.0, 2.0]))
+        )

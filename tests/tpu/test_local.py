@@ -440,6 +440,7 @@ class StopBeforeTheSession(v1.train.SessionRunHook):
 def test_eight_gpus_each_get_a_shard_that_they_can_run(tmp_path, monkeypatch):
     names = [f"/device:GPU:{index}" for index in range(8)]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: names)
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda device: None)
     with pytest.warns(RuntimeWarning, match=r"has 8 GPUs, so the shards for \['/device:GPU:8'\]"):
         eh.TPUEstimator(with_a_head(), tmp_path, devices=["gpu:7", "gpu:8"])
     job = eh.TPUEstimator(with_a_head(), tmp_path, train_batch_size=16, devices=names)
