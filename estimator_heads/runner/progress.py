@@ -18,6 +18,8 @@ QUIET_SECONDS = 1.0
 BAR_SECONDS, LOG_SECONDS = 0.2, 30.0
 _BAR_WIDTH = 20
 _CLEAR_TO_THE_END = "\x1b[K"
+# A character in the last column makes any other output start a new line, while "\r" stays on this.
+_FILL_THE_LAST_COLUMN = "\x1b[999C "
 
 
 class ShowProgress(Hook):  # type: ignore[misc]
@@ -71,7 +73,7 @@ class ShowProgress(Hook):  # type: ignore[misc]
             return
         bar = _bar(count - self._first_count, limit - self._first_count) if limit else ""
         line = f"{self._activity} {bar}{', '.join(parts)}"[: shutil.get_terminal_size().columns - 1]
-        end = "\n" if is_last else ""
+        end = "\n" if is_last else _FILL_THE_LAST_COLUMN
         print(f"\r{line}{_CLEAR_TO_THE_END}", end=end, file=sys.stderr, flush=True)
 
 

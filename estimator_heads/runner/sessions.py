@@ -113,11 +113,12 @@ class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-define
         self._series = series or Series(config.model_dir)
 
     def create_session(self) -> Session:
-        config, scaffold = self._config, self._scaffold.finalize()
+        config, scaffold = self._config, self._scaffold
         strategy, proto = config.train_distribute, session_config(config)
         target = _target(config, config.master)
         if config.num_ps_replicas and not config.is_chief:
             # The variables are on the parameter servers, where only the chief initializes them.
+            scaffold.finalize()
             manager = _train.SessionManager(
                 scaffold.local_init_op,
                 scaffold.ready_op,

@@ -42,7 +42,10 @@ def drawn(monkeypatch, work):
         patch.setattr(sys, "stderr", terminal := Terminal())
         patch.setenv("COLUMNS", "120")
         work()
-    return terminal.getvalue().replace("\x1b[K", "").split("\r")[1:]
+    lines = terminal.getvalue().replace("\x1b[K", "").split("\r")[1:]
+    # Whatever the program prints next must not join a bar's line.
+    assert all(line.endswith(("\n", "\x1b[999C ")) for line in lines)
+    return [line.removesuffix("\x1b[999C ") for line in lines]
 
 
 def test_bars_run_to_the_nearest_limit(at_every_step, monkeypatch, tmp_path):
