@@ -48,7 +48,10 @@ class Runs:
         after = tf.train.load_checkpoint(estimator.latest_checkpoint())
         names = filter(before.has_tensor, after.get_variable_to_shape_map())
         numeric = [name for name in names if np.asarray(after.get_tensor(name)).dtype.kind in "fi"]
-        return {x: np.float64(after.get_tensor(x)) - before.get_tensor(x) for x in numeric}
+        return {
+            name: np.subtract(after.get_tensor(name), before.get_tensor(name), dtype=np.float64)
+            for name in numeric
+        }
 
     def flat_directions(self, model_fn: ModelFn) -> dict[str, npt.NDArray[np.bool_]]:
         """Where each weight's gradient is 0 but for rounding, as a bias's is before batch norm."""
