@@ -15,7 +15,7 @@ KERAS = ",".join(["keras>=2.15", *(f"!=3.{minor}.*" for minor in range(6))])
 
 setup(
     name="estimator-heads",
-    version="0.1.0",
+    version="0.2.0",
     description="Estimator heads and multi-tower replication for TensorFlow 2.15 and later",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

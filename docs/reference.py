@@ -9,7 +9,8 @@ INTRODUCTION = """\
 
 Each public name, with the start of its docstring and its arguments, of which those after `*` go by
 keyword. `help(eh.MultiClassHead)` and its like give the rest: defaults, shapes, results and an
-example. `make reference` writes this page from the code.
+example. `eh.contrib` holds [the names of `tf.contrib`](migration.md) that old programs need.
+`make reference` writes this page from the code.
 """
 
 # The names of `eh` itself are grouped by the part of the library that defines them.
