@@ -25,8 +25,10 @@ PYTEST := -m pytest -q -p no:cacheprovider -m "$(MARKS)" $(ARGS)
 FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_names.py \
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
+# The slow tests that run whole programs, as processes.
+JOBS := tests/legacy/test_launcher.py tests/runner/test_clusters.py tests/runner/test_interruptions.py
 
-.PHONY: demo demo-estimator test-fast test test-stacks test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
+.PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
@@ -42,6 +44,9 @@ test: $(BOTH)
 
 test-stacks: $(CURRENT)/.ready
 	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-tpu test-beside-cpu
+
+test-jobs: $(BOTH)
+	@$(SIDE_BY_SIDE) MARKS=slow ARGS="$(JOBS)" test-current test-estimator
 
 test-slow: $(BOTH)
 	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras

@@ -29,7 +29,7 @@ _NEEDS = {
 def pytest_configure(config):
     for name, (_, reason) in _NEEDS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
-    config.addinivalue_line("markers", "slow: left to make test-slow, which .ci/run calls")
+    config.addinivalue_line("markers", "slow: left to make test-slow")
     config.addinivalue_line("markers", "tf_keras: also run with TF_USE_LEGACY_KERAS=1")
 
 
