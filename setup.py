@@ -29,6 +29,7 @@ setup(
     extras_require={
         "estimator": ["tensorflow==2.15.*", "tensorflow-estimator==2.15.*"],
         "tf-keras": ["tf-keras"],
+        "jax": ["jax>=0.10.2; python_version >= '3.11'"],
         "tf-slim": ["tf-slim"],
         "tensorboard": ["tensorboard"],
         "plots": ["matplotlib"],
