@@ -43,6 +43,14 @@ def descendants(
     return found
 
 
+def with_bodies(ops: Iterable[tf.Operation]) -> Iterator[tf.Operation]:
+    """The ops, and those of the loops, branches and functions that they call, at any depth."""
+    for op in ops:
+        yield op
+        for body in graph_internals.called_graphs(op):
+            yield from with_bodies(body.get_operations())
+
+
 def in_data_order(
     last: tf.Operation, stop: Callable[[tf.Operation], bool] = lambda op: False
 ) -> list[tf.Operation]:
@@ -109,6 +117,19 @@ def after(result: Fetch, others: Iterable[Fetch]) -> Fetch:
         return tf.group(result, *others)
     with tf.control_dependencies([tf.group(*others)]):
         return tf.identity(result)
+
+
+def gate_of(call: tf.Operation) -> tf.Operation:
+    """A new op that a loop, branch or function call waits for, to be delayed in its place.
+
+    A call cannot be delayed directly. TensorFlow removes a control input that a data input seems
+    to imply, and then inlines the call, which frees the writes that do not use that data. So the
+    call waits for an assertion, which is never removed, and the assertion waits for the rest.
+    """
+    with graph_internals.beside(call):
+        gate = tf.raw_ops.Assert(condition=True, data=[0])
+    graph_internals.add_control_input(call, gate)
+    return gate
 
 
 def parts(variable: tf.Variable) -> tuple[tf.Variable, ...]:

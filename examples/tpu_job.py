@@ -2,10 +2,10 @@
 
     python examples/tpu_job.py                          # Two shards on the CPU.
     python examples/tpu_job.py --devices=gpu:0,gpu:1
+    python examples/tpu_job.py --engine=jax             # A shard on each of JAX's devices.
     python examples/tpu_job.py --nouse_tpu              # No shards.
-    python examples/tpu_job.py --tpu=grpc://HOST:8470 --model_dir=DIRECTORY
 
-A TPU needs a `model_dir` that its host can reach. No TPU has run this.
+No TPU or GPU has run this.
 """
 
 import tempfile
@@ -18,8 +18,9 @@ from sklearn import datasets, model_selection
 import estimator_heads as eh
 
 USE_TPU = flags.DEFINE_bool("use_tpu", True, "Whether to run in shards.")
-DEVICES = flags.DEFINE_list("devices", "cpu:0,cpu:1", "Where the shards run without --tpu.")
-TPU = flags.DEFINE_string("tpu", "", "The TPU's address, as grpc://HOST:PORT.")
+ENGINE = flags.DEFINE_enum("engine", "session", ["session", "jax"], "What runs the shards.")
+DEVICES = flags.DEFINE_list("devices", None, "Defaults to two CPUs, or to all of JAX's devices.")
+TPU = flags.DEFINE_string("tpu", "", "A remote master, which JAX refuses with advice.")
 MODEL_DIR = flags.DEFINE_string("model_dir", None, "Defaults to a new temporary directory.")
 STEPS = flags.DEFINE_integer("steps", 400, "How many steps to train for.")
 
@@ -63,8 +64,9 @@ def make_input_fn(pixels, digits, training):
 
 
 def main(_):
-    if TPU.value and not MODEL_DIR.value:
-        raise app.UsageError("--tpu needs --model_dir.")
+    engine = "jax" if TPU.value else ENGINE.value
+    devices = DEVICES.value or (["cpu:0", "cpu:1"] if engine == "session" else None)
+    where = {"engine": engine, "devices": devices} if USE_TPU.value else {"use_tpu": False}
     model_dir = MODEL_DIR.value or tempfile.mkdtemp()
     params = {"summary_dir": f"{model_dir}/losses"}
     split = model_selection.train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
@@ -74,14 +76,11 @@ def main(_):
     estimator = eh.TPUEstimator(
         model_fn,
         model_dir,
-        eh.tpu.RunConfig(
-            master=TPU.value or None, tpu_config=eh.tpu.TPUConfig(iterations_per_loop=100)
-        ),
+        eh.tpu.RunConfig(eh.tpu.TPUConfig(iterations_per_loop=100), master=TPU.value or None),
         params,
-        use_tpu=USE_TPU.value,
         train_batch_size=BATCH_SIZE,
         eval_batch_size=BATCH_SIZE,
-        devices=DEVICES.value if USE_TPU.value and not TPU.value else None,
+        **where,
     )
     estimator.train(train, max_steps=STEPS.value)
     results = estimator.evaluate(test, steps=-(-len(split[3]) // BATCH_SIZE))

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, validation
+from estimator_heads import compat, gpus, graphs, validation
 from estimator_heads.compat import graph_internals
 
 Device: TypeAlias = str | tf.config.LogicalDevice
@@ -13,10 +13,12 @@ Device: TypeAlias = str | tf.config.LogicalDevice
 HOST = "/device:CPU:0"
 
 
-def tower_devices(devices: Sequence[Device] | None) -> list[str]:
-    """The names of the towers' devices. The default is every local GPU, or else the CPU."""
+def tower_devices(
+    devices: Sequence[Device] | None, session_config: tf.compat.v1.ConfigProto | None = None
+) -> list[str]:
+    """The names of the towers' devices. The default is each of the session's GPUs, or the CPU."""
     if devices is None:
-        devices = tf.config.list_logical_devices("GPU") or [HOST]
+        devices = [f"/gpu:{index}" for index in range(gpus.count(session_config))] or [HOST]
     return device_names("replicate_model_fn", devices)
 
 
@@ -31,8 +33,8 @@ def aggregation_device(chosen: Device | None, devices: Sequence[str]) -> str:
     """Where the towers are merged. The default is their GPU if they share one, or else the CPU."""
     if chosen is not None:
         return device_name("aggregation_device", chosen)
-    gpus = {name for name in devices if tf.DeviceSpec.from_string(name).device_type == "GPU"}
-    return gpus.pop() if len(gpus) == 1 else HOST
+    used = {name for name in devices if tf.DeviceSpec.from_string(name).device_type == "GPU"}
+    return used.pop() if len(used) == 1 else HOST
 
 
 def device_name(argument: str, device: Device, owner: str = "replicate_model_fn") -> str:
@@ -54,8 +56,8 @@ def warn_of_missing_gpus(owner: str, devices: Sequence[str]) -> None:
         for name, spec in specs.items()
         if spec.device_type == "GPU" and spec.job in (None, "localhost")
     }
-    gpus = tf.config.get_visible_devices("GPU") if wanted else []
-    count = sum(len(tf.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in gpus)
+    visible = tf.config.get_visible_devices("GPU") if wanted else []
+    count = sum(len(tf.config.get_logical_device_configuration(gpu) or [gpu]) for gpu in visible)
     if missing := [name for name, index in wanted.items() if index >= count]:
         validation.warn(
             f"{owner}: this machine has {count} GPUs, so the shards for {missing} can run only "

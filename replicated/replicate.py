@@ -53,8 +53,9 @@ def replicate_model_fn(
     if not callable(model_fn):
         raise ValueError(f"replicate_model_fn: model_fn must be a function, got {model_fn!r}.")
     reduction = read_reduction("replicate_model_fn", loss_reduction)
-    names = placement.tower_devices(devices)
-    aggregator = placement.aggregation_device(aggregation_device, names)
+    # A wrong name is refused at once, although the default devices depend on the session.
+    devices = None if devices is None else placement.tower_devices(devices)
+    placement.aggregation_device(aggregation_device, [])
 
     def replicated_model_fn(
         features: Features, labels: Labels, mode: str, params: Any = None, config: Any = None
@@ -68,6 +69,8 @@ def replicate_model_fn(
         if mode == ModeKeys.PREDICT and config is not None and _is_fed(features):
             # An Estimator is exporting. Towers would tie the model to this machine's devices.
             return build(features, labels)
+        names = placement.tower_devices(devices, getattr(config, "session_config", None))
+        aggregator = placement.aggregation_device(aggregation_device, names)
         if config is not None:  # An Estimator is about to run the graph.
             placement.warn_of_missing_gpus("replicate_model_fn", names)
         with tf.device(placement.HOST), tf.name_scope("split"):

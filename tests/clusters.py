@@ -81,7 +81,7 @@ class Cluster:
     def start(self, job, index, *arguments, **variables):
         """Runs `python *arguments` as one task. A task that has ended can be started again."""
         config = {"cluster": self.addresses, "task": {"type": job, "index": index}}
-        environment = child_environment(TF_CONFIG=json.dumps(config), **variables)
+        environment = child_environment(**{"TF_CONFIG": json.dumps(config)} | variables)
         direct = {key: value for key, value in environment.items() if "proxy" not in key.lower()}
         log = self._log_dir / f"{len(self._tasks)}-{job}-{index}.log"
         self._tasks.append(Task(arguments, log, direct, self._prefix))

@@ -4,11 +4,12 @@ import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
 
 import pytest
 import tensorflow as tf
 
-from tests.stacks import HAS_ESTIMATOR, KERAS_3, LOGICAL_CPUS
+from tests.stacks import HAS_ESTIMATOR, HAS_JAX, KERAS_3, LOGICAL_CPUS
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0],
@@ -20,7 +21,7 @@ _NEEDS = {
     "estimator": (HAS_ESTIMATOR, "needs tf.estimator, so TensorFlow 2.15"),
     "no_estimator": (not HAS_ESTIMATOR, "needs TensorFlow 2.16 or later"),
     "run_time_sizes": (not HAS_ESTIMATOR, "2.15's XLA refuses sizes that it cannot prove equal"),
-    "compiler": ("TPU_CHIPS" in os.environ, "needs the environment of make test-tpu"),
+    "jax": (HAS_JAX, "needs JAX, which needs a newer NumPy than TensorFlow 2.15 takes"),
     "keras_2": (not KERAS_3, "needs Keras 2 or tf-keras"),
     "keras_3": (KERAS_3, "needs Keras 3"),
 }
@@ -43,3 +44,9 @@ def pytest_runtest_setup(item):
     for name, (available, reason) in _NEEDS.items():
         if not available and item.get_closest_marker(name):
             pytest.skip(reason)
+
+
+@pytest.fixture(params=["session", pytest.param("jax", marks=pytest.mark.jax)])
+def engine(request):
+    """Each way in which a `TPUEstimator` runs its shards."""
+    return request.param

@@ -1,11 +1,13 @@
 """Which TensorFlow and Keras the tests are running on."""
 
+import importlib.util
 import os
 from pathlib import Path
 
 import tensorflow as tf
 
 HAS_ESTIMATOR = tf.__version__.startswith("2.15.")
+HAS_JAX = importlib.util.find_spec("jax") is not None
 KERAS_3 = hasattr(tf.keras, "ops")
 # Towers refuse Keras's metrics on these, as docs/migration.md says.
 KERAS_3_6_OR_7 = KERAS_3 and tf.keras.version().startswith(("3.6.", "3.7."))

@@ -65,3 +65,8 @@ def is_a_directory(path: str) -> bool:
 @functools.cache
 def _warn_once(checkpoint: str, damage: str) -> None:
     tf.get_logger().warning("Skipping the damaged checkpoint %s: %s", checkpoint, damage)
+
+
+def latest_step(checkpoint_dir: str) -> int:
+    """The global step of a directory's newest whole checkpoint, or 0 if it has none."""
+    return step_of(newest_whole(Series(checkpoint_dir)))

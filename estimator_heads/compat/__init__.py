@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.client import session
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 from tensorflow.python.ops import gen_tpu_ops, gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
@@ -65,9 +67,30 @@ def replica_id_function() -> tuple[object, str]:
     return xla, "replica_id"
 
 
+def xla_sum(value: tf.Tensor, groups: Sequence[Sequence[int]]) -> tf.Tensor:
+    """The sum within each group of shards, as an op that XLA lowers for any device."""
+    return gen_xla_ops.xla_all_reduce(value, groups, "Add", "CrossReplica", name="cross_shard_sum")
+
+
 def eager_mode() -> contextlib.AbstractContextManager[None]:
     """Runs ops at once even inside a v1 graph, where `tf.init_scope` does not."""
     return tf.__internal__.eager_context.eager_mode()  # type: ignore[no-any-return]
+
+
+def eager_config() -> tf.compat.v1.ConfigProto:
+    """All that `tf.config` has set, as a session would take it. Asking starts nothing."""
+    return context.context().config
+
+
+def eager_runtime_has_started() -> bool:
+    return bool(context.context()._initialized)
+
+
+def set_eager_gpu_options(options: tf.compat.v1.GPUOptions) -> None:
+    """Adds to the options that the eager runtime will start with. `tf.config` has only some."""
+    runtime = context.context()
+    runtime._config = runtime._config or tf.compat.v1.ConfigProto()
+    runtime._config.gpu_options.MergeFrom(options)
 
 
 def tpu_shard_count() -> int | None:
@@ -91,17 +114,29 @@ def imaginary_tpu(cores: int) -> Iterator[None]:
 
 
 def compiled_run(
-    session: tf.compat.v1.Session, tensors: Sequence[tf.Tensor], ops: Sequence[tf.Operation]
-) -> Callable[[], Sequence[object]]:
-    """The shortest way to run these, which gives the tensors' values.
+    session: tf.compat.v1.Session,
+    tensors: Sequence[tf.Tensor],
+    ops: Sequence[tf.Operation],
+    fed: Sequence[tf.Tensor] = (),
+) -> Callable[..., Sequence[Any]]:
+    """The shortest way to run these. It takes arrays for `fed`, and gives the tensors' values.
 
     As with `session.run`, an error says where its op was built.
     """
     options = config_pb2.CallableOptions(
-        fetch=[tensor.name for tensor in tensors], target=[op.name for op in ops]
+        feed=[tensor.name for tensor in fed],
+        fetch=[tensor.name for tensor in tensors],
+        target=[op.name for op in ops],
     )
     call = session._do_call(session._make_callable_from_options, options)
     return functools.partial(session._do_call, call)
+
+
+def fetched_ops(graph: tf.Graph, fetches: object) -> frozenset[tf.Operation]:
+    """The ops that `session.run` is asked for, by name or in any nesting."""
+    with graph.as_default():
+        elements = session._FetchMapper.for_fetch(fetches).unique_fetches()
+    return frozenset(getattr(element, "op", element) for element in elements)
 
 
 def cross_shard_parts(

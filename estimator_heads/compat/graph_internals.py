@@ -14,6 +14,8 @@ from tensorflow.python.ops import (
     while_v2,
 )
 
+from estimator_heads.compat.patching import replaced
+
 
 def orders_its_ops(graph: tf.Graph) -> bool:
     """Whether a graph runs every write, in program order, as a `tf.function` does."""
@@ -23,6 +25,29 @@ def orders_its_ops(graph: tf.Graph) -> bool:
 def order_ops_of_new_bodies(graph: tf.Graph, on: bool) -> None:
     """Has the loops and branches that a graph gets from now on do so, as in a `tf.function`."""
     graph._add_control_dependencies = on or orders_its_ops(graph)
+
+
+@contextlib.contextmanager
+def control_flow_version(v2: bool) -> Iterator[None]:
+    """Sets the process's version of control flow for the length of a block."""
+    with replaced(control_flow_util, "ENABLE_CONTROL_FLOW_V2", v2):
+        yield
+
+
+@contextlib.contextmanager
+def building_for_xla() -> Iterator[None]:
+    """Gives the current graph's new loops, branches and gradients the forms that XLA takes.
+
+    TensorFlow and Keras look for an XLA context in a graph and in those around it. It goes into an
+    empty outer graph, because in this one it would forbid most ways of making a variable.
+    """
+    outer = tf.compat.v1.get_default_graph().outer_graph = tf.Graph()
+    outer._set_control_flow_context(control_flow_ops.XLAControlFlowContext())
+    try:
+        with control_flow_version(v2=True):
+            yield
+    finally:
+        outer._set_control_flow_context(None)
 
 
 def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:

@@ -1,81 +1,98 @@
-"""The two ops by which a TPU shard knows of the others, and stand-ins for them.
+"""The two ops by which a TPU shard knows of the others, and what stands in for them.
 
-Only a TPU has kernels for `cross_replica_sum` and `replica_id`. Inside `recording_a_shard` each
-gives a marked identity instead. Whoever runs the shard then connects that to the real thing.
+Only a TPU has kernels for `cross_replica_sum` and `replica_id`. Inside `recording_a_shard` the
+second gives a tensor that is fed to each shard. The first gives XLA's own sum, or else a marked
+identity, which whoever runs the shard then connects to the other shards.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, graphs
 from estimator_heads.compat import graph_internals
 from estimator_heads.compat.patching import Function, holding, patch
 
-_GROUPS, _INDEX = "_cross_shard_groups", "_shard_index"
-_recorded: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("graph", default=None)
+Groups: TypeAlias = list[list[int]]
+"""The sets of shards within which a sum is taken."""
+
+Sum: TypeAlias = Callable[[tf.Tensor, Groups], tf.Tensor]
+"""Builds the op for a sum across shards: `marked_sum` or `compat.xla_sum`."""
+
+_GROUPS = "_cross_shard_groups"
+
+
+class _StandIns(NamedTuple):
+    shard_index: tf.Tensor
+    sum: Sum
+
+
+_stand_ins = contextvars.ContextVar[_StandIns | None]("stand_ins", default=None)
 
 
 @contextlib.contextmanager
-def recording_a_shard(count: int) -> Iterator[None]:
+def recording_a_shard(count: int, index: tf.Tensor, sum_op: Sum) -> Iterator[None]:
     """Builds ops in the current graph as they would be built for one of `count` TPU shards."""
-    with holding(_recorded, tf.compat.v1.get_default_graph()), compat.as_a_tpu_shard(count):
+    with holding(_stand_ins, _StandIns(index, sum_op)), compat.as_a_tpu_shard(count):
         yield
 
 
 def is_a_sum(op: tf.Operation) -> bool:
     """Whether an op sums across shards, or stands in for one that does."""
-    return bool(op.type == "CrossReplicaSum" or _is_marked(op, _GROUPS))
+    is_marked = op.type == "Identity" and _GROUPS in op.node_def.attr
+    return bool(is_marked or op.type in ("CrossReplicaSum", "XlaAllReduce"))
 
 
-def is_the_index(op: tf.Operation) -> bool:
-    """Whether an op stands in for the shard's number."""
-    return _is_marked(op, _INDEX)
+def holds_a_sum(op: tf.Operation) -> bool:
+    """Whether an op is such a sum, or a loop, branch or function with one inside."""
+    is_a_call = op.type in graphs.CALLS or op.type.startswith(("Stateless", "Partitioned"))
+    return any(map(is_a_sum, graphs.with_bodies([op]) if is_a_call else [op]))
 
 
-def groups_of(stand_in: tf.Operation) -> list[list[int]]:
-    """The sets of shards within which a sum is taken."""
-    return list(tf.make_ndarray(stand_in.node_def.attr[_GROUPS].tensor).tolist())
+def gives_a_sum(op: tf.Operation) -> bool:
+    """`holds_a_sum`, or the op in which `tf.custom_gradient` has wrapped one, with its input."""
+    return holds_a_sum(op.inputs[0].op if op.type == "IdentityN" else op)
 
 
-def _is_marked(op: tf.Operation, mark: str) -> bool:
-    return bool(op.type == "Identity" and mark in op.node_def.attr)
-
-
-def _stand_in(value: tf.Tensor, name: str, mark: str, detail: object) -> tf.Tensor:
-    if tf.compat.v1.get_default_graph() is not _recorded.get() or graph_internals.is_in_a_v1_loop():
+def marked_sum(value: tf.Tensor, groups: Groups) -> tf.Tensor:
+    """An identity that stands for a sum. Only one in the plain graph can be connected later."""
+    if tf.compat.v1.get_default_graph().building_function or graph_internals.is_in_a_v1_loop():
         raise ValueError(
-            "TPUEstimator: shards cannot exchange values inside a tf.function, a loop or a v2 "
-            "branch. Call cross_replica_sum, a CrossShardOptimizer or a head outside it."
+            'TPUEstimator: with engine="session", shards cannot exchange values inside a '
+            "tf.function, a loop or a v2 branch. Call cross_replica_sum, a CrossShardOptimizer or "
+            'a head outside it, or pass engine="jax".'
         )
-    marked = tf.raw_ops.Identity(input=value, name=name)
-    attribute = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(detail, tf.int32))
-    graph_internals.set_attribute(marked.op, mark, attribute)
+    marked = tf.raw_ops.Identity(input=value, name="cross_shard_sum")
+    attribute = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(groups, tf.int32))
+    graph_internals.set_attribute(marked.op, _GROUPS, attribute)
     return marked
+
+
+def groups_of(marked: tf.Operation) -> Groups:
+    return list(tf.make_ndarray(marked.node_def.attr[_GROUPS].tensor).tolist())
 
 
 def _sum(
     original: Function, input: tf.Tensor, group_assignment: object, name: str | None = None
 ) -> tf.Tensor:
-    if _recorded.get() is None:
+    if (stand_ins := _stand_ins.get()) is None:
         return original(input, group_assignment, name=name)
-    groups = tf.get_static_value(tf.convert_to_tensor(group_assignment))
+    groups = tf.get_static_value(tf.convert_to_tensor(group_assignment)).tolist()
 
     def summed(value: tf.Tensor) -> tf.Tensor:
         # Every shard uses the sum, so its gradient is a sum over the shards too.
-        own = tf.custom_gradient(lambda x: (tf.identity(x), summed))(tf.convert_to_tensor(value))
-        return _stand_in(own, "cross_shard_sum", _GROUPS, groups)
+        differentiable = tf.custom_gradient(lambda own: (stand_ins.sum(own, groups), summed))
+        return differentiable(tf.convert_to_tensor(value))
 
     return summed(input)
 
 
 def _index(original: Function, name: str | None = None) -> tf.Tensor:
-    if _recorded.get() is None:
-        return original(name=name)
-    unknown = tf.compat.v1.placeholder_with_default(0, [])  # A constant would be folded away.
-    return _stand_in(unknown, "shard_index", _INDEX, 0)
+    stand_ins = _stand_ins.get()
+    return original(name=name) if stand_ins is None else tf.identity(stand_ins.shard_index)
 
 
 patch(*compat.cross_replica_sum_function(), _sum)

@@ -17,6 +17,8 @@ Gradients = Sequence[tf.Tensor | tf.IndexedSlices]
 _Nest = TypeVar("_Nest")
 # The key is a tuple because a graph exports only those collections that have string keys.
 _SHARES = ("estimator_heads", "shares of a loss")
+# Programs give their layers neighbouring seeds, which a small shift would turn into each other.
+_SEED_STRIDE = 1_000_003
 
 
 class Replicas:
@@ -25,7 +27,7 @@ class Replicas:
     leads = True
     """Whether this copy builds the train op and updates the metrics."""
 
-    seed_shift = 0
+    seed_shift: int | tf.Tensor = 0
     """What this copy adds to random seeds, so that its dropout differs from the others'."""
 
     share = 1.0
@@ -143,6 +145,10 @@ class TpuShards(Replicas):
     def index(self) -> tf.Tensor:
         return compat.tpu_shard_index()
 
+    @property
+    def seed_shift(self) -> tf.Tensor:  # type: ignore[override]
+        return self.index * _SEED_STRIDE
+
     def join(self, tensor: tf.Tensor) -> tf.Tensor:
         total = tf.compat.v1.tpu.cross_replica_sum
         return joining.join_by_adding(tf.convert_to_tensor(tensor), self.index, self.count, total)
@@ -158,7 +164,7 @@ class TpuShards(Replicas):
     def merge_reduced_loss(
         self, loss: tf.Tensor, penalty: tf.Tensor | None, reduction: str
     ) -> tf.Tensor:
-        if any(map(cross_shard.is_a_sum, graphs.ancestors([loss.op]))):
+        if any(map(cross_shard.holds_a_sum, graphs.ancestors([loss.op]))):
             return loss
         total = tf.compat.v1.tpu.cross_replica_sum
         if not is_sum(reduction):

@@ -96,18 +96,11 @@ class _Edges:
 
 
 def _started(record: Record, op: tf.Operation) -> tf.Operation:
-    """An op to delay in place of `op`.
-
-    A call cannot be delayed directly. TensorFlow removes a control input that a data input seems
-    to imply, and then inlines the call, which frees the writes that do not use that data. So the
-    call waits for an assertion, which is never removed, and the assertion waits for the rest.
-    """
+    """An op to delay in place of `op`."""
     if op.type not in graphs.CALLS:
         return op
     if op not in record.started:
-        with graph_internals.beside(op):
-            record.started[op] = tf.raw_ops.Assert(condition=True, data=[0])
-        graph_internals.add_control_input(op, record.started[op])
+        record.started[op] = graphs.gate_of(op)
     return record.started[op]
 
 

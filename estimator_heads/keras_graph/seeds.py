@@ -51,8 +51,8 @@ def draw(
     graph = tf.compat.v1.get_default_graph()
     with spans.recording(record, Activity.CALL, generator), graphs.new_ops() as built:
         seed = original(generator, ordered)
-    if tower.seed_shift:  # All towers read one state.
-        seed += tf.constant([tower.seed_shift, 0], seed.dtype)
+    if tf.is_tensor(shift := tower.seed_shift) or shift:  # All towers and shards read one state.
+        seed += tf.cast(tf.stack([shift, 0]), seed.dtype)
     if not tower.leads and graph is record.graph:
         return seed
     # Drawing advances the state even where no step collects the writes, as in an export.

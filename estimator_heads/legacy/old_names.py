@@ -103,6 +103,7 @@ MODULES: dict[str, list[str]] = {
     "private.early_stopping": [_EARLY_STOPPING],
     "private.estimator": [
         ".: Estimator EstimatorV2=Estimator WarmStartSettings",
+        ".checkpoints.finding: _load_global_step_from_checkpoint_dir=latest_step",
         "tensorflow.compat.v1.train: VocabInfo",
     ],
     "private.estimator_lib": _V1,
@@ -150,6 +151,12 @@ MODULES: dict[str, list[str]] = {
     "contrib.rnn": [
         "tensorflow.compat.v1.nn.rnn_cell: *",
         "tensorflow.compat.v1.nn: static_bidirectional_rnn static_rnn",
+    ],
+    "contrib.summary": [
+        """tensorflow.python.ops.summary_ops_v2: all_summary_ops=all_v2_summary_ops
+        always_record_summaries audio create_file_writer flush generic histogram image
+        never_record_summaries record_summaries_every_n_global_steps scalar
+        should_record_summaries summary_writer_initializer_op"""
     ],
     "contrib.framework": [
         "tensorflow: nest sort argsort is_tensor",

@@ -28,6 +28,7 @@ class LegacyKerasAdapter:
 
     def apply(self, pairs: GradientPairs, step: tf.Variable | None = None) -> Fetch:
         sparse_updates.warn_of_dense_updates(self.optimizer, pairs)
+        pairs = [(sparse_updates.dense_for_xla(gradient), variable) for gradient, variable in pairs]
         given = keras_optimizers.hyperparameters(self.optimizer)
         if step is not None and keras_optimizers.iteration_counter(self.optimizer) is None:
             self.optimizer.iterations = step

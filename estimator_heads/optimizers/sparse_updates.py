@@ -34,6 +34,12 @@ def of_looked_up_rows(optimizer: Optimizer) -> Iterator[None]:
         yield
 
 
+def dense_for_xla(gradient: Gradient) -> Gradient:
+    """XLA has no kernels for the sparse updates of v1 and legacy Keras optimizers."""
+    is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+    return tf.convert_to_tensor(gradient) if is_compiled else gradient
+
+
 def warn_of_dense_updates(optimizer: Optimizer, pairs: GradientPairs) -> None:
     """Warns if a step will pass over all of a large table, of which it has read a few rows."""
     if tf.executing_eagerly():  # The warning would come with every step.

@@ -36,7 +36,7 @@ class V1Adapter:
             variable = tf_variable(variable)
             if variable.constraint is not None:  # These optimizers refuse to constrain sparsely.
                 gradient = tf.convert_to_tensor(gradient)
-            usable.append((gradient, variable))
+            usable.append((sparse_updates.dense_for_xla(gradient), variable))
         return self.optimizer.apply_gradients(usable, global_step=step)
 
     def moving_averages(self) -> list[MovingAverage]:

@@ -9,7 +9,7 @@ import contextvars
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,7 @@ from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.type_aliases import Features, Labels
 
+_T = TypeVar("_T")
 _is_building = contextvars.ContextVar("is_building", default=False)
 
 
@@ -50,32 +51,45 @@ def losses_for_the_whole_batch(
     spec_fn: Callable[[Features, Labels], EstimatorSpec], batch_spec: object, replicas: int
 ) -> GhostLosses:
     """Builds the ghost on all the `replicas`' rows, from the type spec of one's batch."""
-    seed, losses = tf.compat.v1.get_default_graph().seed, []
+    losses = []
 
     def record(loss: tf.Tensor) -> tf.Tensor:
         losses.append(loss)
         return loss
 
-    def build() -> GhostLosses:
+    def build() -> tf.Tensor:
+        specs = tf.nest.map_structure(lambda spec: _for_all(replicas, spec), batch_spec)
+        batch = tf.experimental.Optional.empty(specs).get_value()
+        with differentiation.substituting_losses(record), acting_as(_Alone()):
+            return spec_fn(*inputs.features_and_labels(batch)).loss
+
+    loss = built_apart(build, ModeKeys.TRAIN)
+    return GhostLosses([] if isinstance(loss, Exception) else losses, loss)
+
+
+def built_apart(build: Callable[[], _T], mode: str) -> _T | Exception:
+    """Builds a model in a graph and a thread of its own, where it leaves no trace.
+
+    Returns:
+        What `build` returns, or else what it raises. A model may refuse a batch size in any way.
+    """
+    seed = tf.compat.v1.get_default_graph().seed
+
+    def build_in_a_new_graph() -> _T:
         _is_building.set(True)
-        with tf.Graph().as_default(), keras_graph.building_a_model(ModeKeys.TRAIN):
+        with tf.Graph().as_default(), keras_graph.building_a_model(mode):
             tf.compat.v1.set_random_seed(seed)
             tf.compat.v1.train.create_global_step()
-            specs = tf.nest.map_structure(lambda spec: _for_all(replicas, spec), batch_spec)
-            batch = tf.experimental.Optional.empty(specs).get_value()
-            with differentiation.substituting_losses(record), acting_as(_Alone()):
-                spec = spec_fn(*inputs.features_and_labels(batch))
-        return GhostLosses(losses, spec.loss)
+            return build()
 
     # The real build must draw the same numbers, and Keras keeps its settings for each thread.
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        built = thread.submit(build)
+        built = thread.submit(build_in_a_new_graph)
     random.setstate(python_state)
     np.random.set_state(numpy_state)
-    # A model may refuse another batch size with any error, which a replica then warns of.
     error = built.exception()
-    return GhostLosses([], error) if isinstance(error, Exception) else built.result()
+    return error if isinstance(error, Exception) else built.result()
 
 
 def _for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:

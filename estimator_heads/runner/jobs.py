@@ -126,7 +126,7 @@ def train_and_evaluate(estimator: Estimator, train_spec: TrainSpec, eval_spec: E
         return Evaluator(estimator, eval_spec, train_spec.max_steps).follow_training()
     _join_the_cluster(config)
     evaluator = None
-    if not config.cluster_spec or config.task_type == "master":
+    if (config.is_chief and not config.cluster_spec) or config.task_type == "master":
         evaluator = Evaluator(estimator, eval_spec, train_spec.max_steps)
     elif config.is_chief and "evaluator" not in config.cluster_spec.jobs:
         # An evaluator may run without being listed, but hardly beside a task that is alone.

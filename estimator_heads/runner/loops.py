@@ -14,7 +14,7 @@ from estimator_heads import compat
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
-from estimator_heads.hooks import Listener, Scaffold
+from estimator_heads.hooks import Coordinator, Listener, Scaffold, Session
 from estimator_heads.runner import checkpoints, events, reporting, sessions, strategies
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.inputs import InputFn
@@ -24,6 +24,7 @@ from estimator_heads.specs.estimator_spec import EstimatorSpec, PredictionTensor
 from estimator_heads.type_aliases import Hook
 
 _train = tf.compat.v1.train
+_WRITE_FILES = (_train.CheckpointSaverHook, _train.ProfilerHook, _train.SummarySaverHook)
 
 
 def train(
@@ -39,10 +40,14 @@ def train(
         program_hooks = [*(spec.training_chief_hooks if config.is_chief else ()), *hooks]
         program_hooks += spec.training_hooks
         saving, termination = _saving(model, scaffold, program_hooks, listeners, stack)
-        hooks = [*input_hooks, _train.NanTensorHook(spec.loss), *saving, *program_hooks]
+        if not model.processes.is_first:
+            program_hooks = [hook for hook in program_hooks if not isinstance(hook, _WRITE_FILES)]
+        step = _StepMoved()
+        hooks = [*input_hooks, step, _train.NanTensorHook(spec.loss), *saving, *program_hooks]
         hooks += reporting.training_hooks(config, spec, scaffold)
         hooks += reporting.progress_hooks("Training", model, input_hooks, _train.get_global_step())
-        hooks.append(strategies.StopTogether(termination))  # Last, to see any request to stop.
+        # This one is last, to see any request to stop.
+        hooks.append(strategies.StopTogether(termination, model.processes))
         if config.is_chief:
             stack.callback(events.writer_for(config.model_dir).flush)
         loss = None
@@ -53,10 +58,24 @@ def train(
                 stack.enter_context(termination.held_back())
             while not session.should_stop():
                 _, loss = session.run([spec.train_op, spec.loss])
-    if loss is None:
-        tf.get_logger().warning("Training ran no step. Is the input empty?")
-    else:
+    model.processes.wait()  # The others may go on to read the first one's last checkpoint.
+    if loss is not None:
         tf.get_logger().info("The last step's loss was %s.", loss)
+    elif not step.has_moved:
+        tf.get_logger().warning("Training ran no step. Is the input empty?")
+
+
+class _StepMoved(Hook):  # type: ignore[misc]
+    """Notices the steps of a call that the end of the input cut short, and that gave no loss."""
+
+    def begin(self) -> None:
+        self._step, self.has_moved = _train.get_global_step(), False
+
+    def after_create_session(self, session: Session, coord: Coordinator) -> None:
+        self._first = session.run(self._step)
+
+    def end(self, session: Session) -> None:
+        self.has_moved = session.run(self._step) != self._first
 
 
 def _saving(
@@ -77,8 +96,10 @@ def _saving(
             "saving_listeners and train_and_evaluate need checkpoints, got a RunConfig with "
             "neither save_checkpoints_steps nor save_checkpoints_secs."
         )
+    if not model.processes.is_first:  # It has nothing to save, but must not end before the first.
+        return [], Termination(lambda session: None)
     if not (program_saver or (save_interval and (config.is_chief or config.train_distribute))):
-        return [], None
+        return [], Termination(lambda session: None) if model.processes.count > 1 else None
     positions = [h.listener() for h in program_hooks if isinstance(h, CheckpointInputPipelineHook)]
     listeners = [checkpoints.RefuseDiverged(), *positions, *(listeners if config.is_chief else ())]
     if program_saver:
@@ -134,7 +155,8 @@ def evaluate(
         if not batches:
             raise ValueError("evaluate needs at least one batch from input_fn, got none.")
         results: events.Results = final.final_ops_values
-        events.write_results(directory, results, creator.checkpoint)
+        if model.processes.is_first:
+            events.write_results(directory, results, creator.checkpoint)
     shown = {key: value for key, value in results.items() if not isinstance(value, bytes)}
     tf.get_logger().info("Evaluated: %s", ", ".join(f"{k} = {v}" for k, v in shown.items()))
     return results

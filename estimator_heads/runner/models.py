@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_heads import compat, keras_graph
 from estimator_heads.checkpoints.series import Series
 from estimator_heads.runner import inputs, strategies
+from estimator_heads.runner.processes import Processes
 from estimator_heads.runner.run_config import RunConfig, cluster_of
 from estimator_heads.runner.warm_start import WarmStartSettings, warm_start
 from estimator_heads.runner.warm_start import warm_source as warm_source
@@ -25,6 +26,7 @@ class Model:
         series: The Estimator's checkpoints, unless the caller has asked for one in particular.
         steps: How many steps to train or evaluate for, if that is limited.
         max_steps: The global step at which training stops, if there is one.
+        processes: Those that run the same program, of which only the first writes files.
     """
 
     mode: str
@@ -35,6 +37,7 @@ class Model:
     series: Series | None = None
     steps: int | None = None
     max_steps: int | None = None
+    processes: Processes = dataclasses.field(default_factory=Processes)
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat, validation
+from estimator_heads import compat, gpus, validation
 from estimator_heads.checkpoints import finding
 from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.checkpoints.series import Series
@@ -44,6 +44,7 @@ def completed_config(config: RunConfig, model_dir: Path | None) -> RunConfig:
         directory = tempfile.mkdtemp()
         tf.get_logger().warning("No model_dir was given, so the model goes to %s.", directory)
     proto = default_session_config() if config.session_config is None else config.session_config
+    gpus.give_to_the_eager_runtime(proto)
     return config.replace(model_dir=directory, session_config=copy.deepcopy(proto))
 
 
@@ -60,7 +61,7 @@ def training_config(config: RunConfig) -> RunConfig:
 def session_config(config: RunConfig) -> tf.compat.v1.ConfigProto:
     """The config's session settings, with what this machine and a cluster need."""
     given = config.session_config
-    proto = default_session_config() if given is None else copy.deepcopy(given)
+    proto = gpus.with_tf_config(default_session_config() if given is None else given)
     cpus = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0])
     if cpus and "CPU" not in proto.device_count:  # A session does not see logical CPUs by itself.
         proto.device_count["CPU"] = len(cpus)

@@ -11,6 +11,7 @@ from estimator_heads.distribute.differentiation import substituting_losses
 from estimator_heads.distribute.replica_losses import ReplicaLosses
 from estimator_heads.hooks import RunContext, RunValues
 from estimator_heads.runner import ghost, inputs, numpy_inputs
+from estimator_heads.runner.processes import Processes
 from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
@@ -171,18 +172,24 @@ class StopTogether(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
     For the same reason, they all save when one of them gets SIGTERM.
     """
 
-    def __init__(self, termination: Termination | None = None) -> None:
-        self._termination = termination
+    def __init__(
+        self, termination: Termination | None = None, processes: Processes | None = None
+    ) -> None:
+        self._termination, self._processes = termination, processes or Processes()
 
     def begin(self) -> None:
-        self._anyone = Vote()
+        self._vote = Vote()
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
         session, termination = run_context.session, self._termination
+
+        def anyone(yes: bool) -> bool:
+            return self._processes.any(self._vote(session, yes))
+
         is_terminated = termination is not None and termination.is_requested
-        if not self._anyone(session, run_context.stop_requested or is_terminated):
+        if not anyone(run_context.stop_requested or is_terminated):
             return
-        if self._anyone(session, is_terminated) and termination is not None:
-            termination.save_and_obey(session)
-        if self._anyone(session, run_context.stop_requested):
+        if anyone(is_terminated) and termination is not None:
+            termination.save_and_obey(session, self._processes)
+        if anyone(run_context.stop_requested):
             run_context.request_stop()

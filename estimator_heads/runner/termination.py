@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from estimator_heads.hooks import Session
+from estimator_heads.runner.processes import Processes
 
 
 class Termination:
@@ -38,10 +39,14 @@ class Termination:
         finally:
             self._hold(was_holding)
 
-    def save_and_obey(self, session: Session) -> None:
+    def save_and_obey(self, session: Session, processes: Processes | None = None) -> None:
         """Ends the process if it was asked to, unless the program has a handler of its own."""
         tf.get_logger().warning("SIGTERM was received: saving before the process ends.")
         self._save(session)
+        if processes is not None and processes.count > 1:
+            # JAX would end the first process in mid-save if another went, and none can go on alone.
+            processes.wait()
+            self.is_requested = True
         self._hold(False)  # That delivers the signal.
         self._hold(True)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,32 +13,12 @@ from estimator_heads import validation
 from estimator_heads.model_fn import ModelFn
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.specs.modes import ModeKeys, check_mode
-from estimator_heads.tpu import compiler
-from estimator_heads.tpu.graph import build_a_shard, build_tpu_graph
-from estimator_heads.tpu.lint import faults
-from estimator_heads.tpu.shard import ProgramError, Shard
+from estimator_heads.tpu import compiler, lint
+from estimator_heads.tpu.findings import REMEDIES, ProgramError, described
+from estimator_heads.tpu.graph import build_tpu_graph
+from estimator_heads.tpu.lowering import Lowering, gives_stablehlo
 
 _LONGEST_ERROR = 1000  # The compiler goes on to list every buffer.
-_REMEDIES = {
-    "build-error": "Fix the error. Inputs must be dense numbers of a fixed shape: batch with "
-    "drop_remainder=True, and turn words into ids in the input_fn.",
-    "strings": "A TPU has no strings. Do this in the input_fn, for labels with head.encode_labels.",
-    "lookup-table": "A TPU has no tables. Look the values up in the input_fn.",
-    "float64": "A TPU has no float64. Compute in float32 or bfloat16.",
-    "summary": "A TPU writes no summaries. Use a host_call, such as a head's summary_dir= makes.",
-    "no-xla-kernel": "XLA cannot compile this op. Move it to the input_fn or a host function.",
-    "variable-in-loop": "Make variables with get_variable or a layer, and metrics in eval_metrics.",
-    "outfeed-dtype": "Send the host only float32, bfloat16, integers and booleans.",
-    "outfeed-shape": "Give predictions and host tensors a fixed shape, by padding if need be.",
-    "host-reads-tpu": "A host function uses a device tensor. Pass it in (fn, tensors) instead.",
-    "no-gradient-sync": "Each shard would train its own model. Pass optimizer= to a head, or "
-    "wrap a v1 optimizer in CrossShardOptimizer.",
-    "step-not-advanced": "The global step never moves. Pass it to minimize or apply_gradients.",
-    "nothing-trained": "The train_op updates no trainable variable. Pass optimizer= to a head: "
-    "what a Keras optimizer returns does not train.",
-    "compile-error": "Change what the compiler names. Every shape must be known when it compiles.",
-    "out-of-memory": "Use a smaller batch or model, bfloat16, more cores or a larger chip.",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +27,7 @@ class Finding:
 
     Attributes:
         kind: Such as `strings` or `no-gradient-sync`.
-        where: The op's name and type, or the error that stopped the build.
+        where: The op's name and type and the line that built it, or else the error that was raised.
         remedy: What to do.
     """
 
@@ -94,10 +75,10 @@ def check_tpu(
     control_flow_v2: bool = True,
     compile_for: str | None = None,
 ) -> Report:
-    """Builds the graphs of `TPUEstimator(use_tpu=True)` and reports what a TPU would reject.
+    """Compiles a program's steps as `engine="jax"` would, and reports what a TPU would reject.
 
-    They are TensorFlow's own on 2.15, and ours after it. It opens no session and no connection.
-    Nothing is run, so a clean report is not a proof.
+    It opens no session and no connection, and needs no JAX. On TensorFlow 2.15, which cannot run
+    that engine, it checks the graphs of TensorFlow's own `TPUEstimator` instead.
 
     Args:
         model_fn: As for a `TPUEstimator`.
@@ -130,54 +111,67 @@ def check_tpu(
         "batch_size": batch_size,
         "control_flow_v2": control_flow_v2,
     }
+    build = functools.partial(build_tpu_graph, model_fn, input_fn, **job)
     report, level = Report(), tf.get_logger().level
     tf.get_logger().setLevel(logging.CRITICAL)  # TPUEstimator logs what the report will say.
     try:
         for mode in modes:
             check_mode("check_tpu", mode)
-            report[mode] = _findings(
-                functools.partial(build_tpu_graph, model_fn, input_fn, **job), mode
-            )
+            report[mode] = _findings(build, mode, cores, compile_for)
         if compile_for is not None:
-            _compile(
-                functools.partial(build_a_shard, model_fn, input_fn, **job), compile_for, report
-            )
+            _compile(functools.partial(build, ours=True), compile_for, report)
     finally:
         tf.get_logger().setLevel(level)
     return report
 
 
 def _finding(kind: str, where: str) -> Finding:
-    return Finding(kind, where, _REMEDIES[kind])
+    return Finding(kind, where, REMEDIES[kind])
 
 
-def _findings(build_graph: Callable[[str], tf.Graph], mode: str) -> list[Finding]:
+def _findings(
+    build_graph: Callable[[str], tf.Graph], mode: str, cores: int, chip: str | None
+) -> list[Finding]:
+    """The faults that single ops show, since they explain best. If there are none, XLA's error."""
     try:
         graph = build_graph(mode)
+        found = [
+            _finding(kind, "train_op" if op is None else described(op))
+            for kind, op in lint.faults(graph, training=mode == ModeKeys.TRAIN)
+        ]
+        for shard in () if found else graph.get_collection(lint.SHARD):
+            _lower(_if_it_fits(Lowering(shard), chip), cores)
     except ProgramError as error:
         return [Finding(error.kind, error.problem, error.remedy)]
     except Exception as error:  # Whatever stops the build would stop a real job too.
         return [_finding("build-error", f"{type(error).__name__}: {error}")]
-    found = [
-        _finding(kind, "train_op" if op is None else f"{op.name} ({op.type})")
-        for kind, op in faults(graph, training=mode == ModeKeys.TRAIN)
-    ]
     return list(dict.fromkeys(found))
 
 
-def _compile(build_shard: Callable[[str], Shard], chip: str, report: Report) -> None:
-    """Adds what the compiler says of each mode that has no finding yet."""
+def _lower(lowering: Lowering, cores: int) -> None:
+    """Raises what the engine would, but leaves JAX's devices for the job itself to start."""
+    if importlib.util.find_spec("jax") and gives_stablehlo():
+        from estimator_heads.tpu.jax_checks import checked_module
+
+        checked_module(lowering, cores)
+    lowering.compiler_ir("optimized_hlo")
+
+
+def _if_it_fits(lowering: Lowering, chip: str | None) -> Lowering:
+    if chip is not None and (size := lowering.variable_bytes) > compiler.MEMORY[chip]:
+        raise ProgramError("out-of-memory", f"the variables alone take {_of_the_chip(size, chip)}")
+    return lowering
+
+
+def _compile(build_graph: Callable[[str], tf.Graph], chip: str, report: Report) -> None:
+    """Adds what the chip's compiler says of each mode that has no finding yet."""
     programs = {}
     for mode in (mode for mode, findings in report.items() if not findings):
         try:
-            shard = build_shard(mode)
-            if (size := compiler.variable_bytes(shard)) > compiler.MEMORY[chip]:
-                where = f"the variables alone take {_of_the_chip(size, chip)}"
-                report[mode].append(_finding("out-of-memory", where))
-            else:
-                programs[mode] = compiler.lowered_shard(shard)
-        except (ValueError, tf.errors.OpError) as error:
-            report[mode].append(_finding("compile-error", str(error)[:_LONGEST_ERROR]))
+            (shard,) = build_graph(mode).get_collection(lint.SHARD)
+            programs[mode] = _if_it_fits(Lowering(shard), chip).compiler_ir("hlo_serialized")
+        except ProgramError as error:
+            report[mode].append(Finding(error.kind, error.problem, error.remedy))
     outcomes = compiler.compile_for(chip, programs) if programs else {}
     report.chip = chip
     report.peak_bytes = {mode: each.peak for mode, each in outcomes.items() if not each.error}

@@ -12,10 +12,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import tensorflow as tf
-
-from estimator_heads import compat, graphs
-from estimator_heads.tpu.shard import Shard
+from estimator_heads.tpu.lowering import compiler_ir
 
 PYTHON_VARIABLE = "ESTIMATOR_HEADS_TPU_PYTHON"
 """The environment variable that names the Python which has the compiler."""
@@ -78,40 +75,4 @@ def compile_for(chip: str, programs: Mapping[str, bytes]) -> dict[str, Compiled]
 
 def lowered(function: Callable[..., object], *arguments: object) -> bytes:
     """A function of tensors, or of their specs, as serialized HLO."""
-    compiled = tf.function(function, jit_compile=True, autograph=False)
-    return bytes(compiled.experimental_get_compiler_ir(*arguments)(stage="hlo_serialized"))
-
-
-def variable_bytes(shard: Shard) -> int:
-    """The size of the variables that a shard's step uses."""
-    variables = [op for op in graphs.ops_of(shard.recording.shared) if op.type == "VarHandleOp"]
-    return sum(
-        tf.TensorShape(op.get_attr("shape")).num_elements() * op.get_attr("dtype").size
-        for op in variables
-    )
-
-
-def lowered_shard(shard: Shard) -> bytes:
-    """One shard's step, without its sums across shards."""
-    with compat.eager_mode():
-        # The list keeps the variables alive for as long as their handles are used.
-        outside = [_eager_stand_in(tensor.op) for tensor in shard.recording.shared]
-        shared = [getattr(each, "handle", each) for each in outside]
-
-        def step(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            copy = shard.recording.replay(inputs, shared=shared)
-            with tf.control_dependencies([copy[op] for op in shard.effects]):
-                return [tf.identity(copy[tensor]) for tensor in shard.sent]
-
-        return lowered(step, *(tf.TensorSpec(x.shape, x.dtype) for x in shard.recording.inputs))
-
-
-def _eager_stand_in(op: tf.Operation) -> tf.Variable | tf.Tensor:
-    if op.type == "VarHandleOp":  # Memory that is never written to costs nothing.
-        shape = tf.TensorShape(op.get_attr("shape"))
-        return tf.Variable(tf.raw_ops.Empty(shape=shape, dtype=op.get_attr("dtype")))
-    if op.type == "PlaceholderWithDefault":
-        return tf.constant(tf.get_static_value(op.inputs[0]))
-    if op.type == "Placeholder":
-        return tf.zeros(op.outputs[0].shape, op.outputs[0].dtype)
-    raise ValueError(f"A TPU cannot use {op.name!r} ({op.type}).")
+    return compiler_ir(function, arguments, "hlo_serialized")

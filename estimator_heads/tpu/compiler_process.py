@@ -6,12 +6,14 @@ environment. For each file it writes the outcome, as JSON, to `<file>.json`.
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 # By the chip's name: the smallest slice of it, as JAX and as `libtpu` call that.
 _SLICES = {"v5e": ("v5e:2x2", "v5litepod-4"), "v6e": ("v6e:2x2", "v6e-4")}
+_ONE_GROUP = "replica_groups = dense<0> : tensor<1x1xi64>"
 
 
 def compile_hlo(hlo: bytes, device: Any, *, to_run: bool) -> tuple[Any, str]:
@@ -25,6 +27,8 @@ def compile_hlo(hlo: bytes, device: Any, *, to_run: bool) -> tuple[Any, str]:
     text = _jax.mlir.xla_computation_to_mlir_module(xla_client.XlaComputation(hlo))
     # Variables get one op of an older dialect. A conversion to the same type does nothing either.
     text = text.replace("mhlo.copy", "stablehlo.convert")
+    # One core is compiled alone, so each sum across shards is over itself.
+    text = re.sub(r"replica_groups = [^:]*: tensor<\w+>", _ONE_GROUP, text)
     options = compiler.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
     build = device.client.compile_and_load if to_run else device.client.compile
     with mlir.make_ir_context():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tensorflow as tf
 
 from estimator_heads.runner import run_config
+from estimator_heads.runner.processes import Processes
 from estimator_heads.type_aliases import Hook, Path
 
 if TYPE_CHECKING:
@@ -32,10 +33,10 @@ class InputPipelineConfig:
 
     Attributes:
         PER_SHARD_V1: In training the `input_fn` is called for each shard, with a shard's size.
-        PER_HOST_V1: It is called once with the whole size, and each batch is split.
-        PER_HOST_V2: It is called once with a shard's size, and the shards take batches in turn.
-        BROADCAST: It is called once with the whole size, and every shard gets the whole batch.
-        SLICED: The same as `PER_HOST_V1`, since one host feeds all the shards.
+        PER_HOST_V1: It is called once in each process, for all its shards. Each batch is split.
+        PER_HOST_V2: The same with a shard's size, and the shards take batches in turn.
+        BROADCAST: It is called with the whole size, and every shard gets the whole batch.
+        SLICED: The same as `PER_HOST_V1`.
     """
 
     PER_SHARD_V1, PER_HOST_V1, PER_HOST_V2, BROADCAST, SLICED = range(1, 6)
@@ -61,10 +62,10 @@ class TPUConfig(_TPUSettings):
     Attributes:
         iterations_per_loop: How many training steps one call of the session takes, or a time such
             as `"30s"`. Hooks and checkpoints come between two calls.
-        num_shards: A TPU must have this many cores. `devices` overrides it.
+        num_shards: Has no effect but a warning if JAX has another number of devices.
         num_cores_per_replica: Must be `None` or 1, since model parallelism is not supported.
         per_host_input_for_training: One of `InputPipelineConfig`, or `False` for `PER_SHARD_V1`.
-        tpu_job_name: The job of the TPU's hosts. Defaults to that of its first core.
+        tpu_job_name: Has no effect, since no session connects to a TPU.
         initial_infeed_sleep_secs: Has no effect, since there is no infeed.
         input_partition_dims: Must be `None`.
         eval_training_input_configuration: `SLICED` splits one batch to evaluate and predict.
@@ -94,15 +95,17 @@ class RunConfig(run_config.RunConfig):
 
     Args:
         tpu_config: Defaults to `TPUConfig()`.
-        evaluation_master: The server that evaluates and predicts. Defaults to `master`.
-        master: The server that trains. Defaults to that of `cluster`, or of `TF_CONFIG`.
-        cluster: A cluster resolver that names a TPU. It is asked only when a session is made.
+        evaluation_master: The server that evaluates. Defaults to `master`.
+        master: The server that trains and predicts. Defaults to that of `cluster`, or of
+            `TF_CONFIG`. Shards run only in this process, so they use neither server.
+        cluster: A cluster resolver, which is asked for the `master`.
 
     Example:
         `RunConfig(TPUConfig(num_shards=8), model_dir="runs/first", save_checkpoints_steps=1000)`
     """
 
     cluster: tf.distribute.cluster_resolver.ClusterResolver | None = None
+    _processes = Processes()
 
     def __init__(
         self,
@@ -165,10 +168,15 @@ class RunConfig(run_config.RunConfig):
 
     @property
     def evaluation_master(self) -> str:
-        """The server that evaluation and prediction connect to."""
+        """The server that evaluation connects to."""
         if self._evaluation_master is not None:
             return self._evaluation_master
         return super().evaluation_master or self.master
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process writes the checkpoints and summaries. Of JAX's, the first does."""
+        return super().is_chief and self._processes.is_first
 
     def replace(
         self, *, tpu_config: TPUConfig = run_config.UNSET, **changes: "Unpack[run_config.Settings]"
@@ -184,3 +192,18 @@ class RunConfig(run_config.RunConfig):
         other = copy.copy(self)
         other.cluster, other._master, other._evaluation_master = None, "", ""
         return other
+
+
+def among(processes: Processes, config: RunConfig) -> RunConfig:
+    """A copy of the config, for one of several processes that train together."""
+    other = copy.copy(config)
+    other._processes = processes
+    return other
+
+
+def for_prediction(config: RunConfig) -> RunConfig:
+    """A copy whose sessions that only read go to the `master`, as a prediction's do."""
+    other = copy.copy(config)
+    if config._evaluation_master is not None:
+        other._evaluation_master = config.master
+    return other

@@ -3,33 +3,41 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.export.receivers import ReceiverFn
 from estimator_heads.model_fn import ModelFn, call_as_it_is, call_with_accepted
-from estimator_heads.replicated.devices import Device, device_names
+from estimator_heads.replicated.devices import Device, device_names, tower_devices
 from estimator_heads.runner import run_config
 from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.inputs import InputFn, Source
 from estimator_heads.runner.models import Model
+from estimator_heads.runner.processes import Processes
 from estimator_heads.runner.warm_start import WarmStartSettings
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
+from estimator_heads.tpu import jax_setup
 from estimator_heads.tpu.config import InputPipelineConfig as InputPipelineConfig
 from estimator_heads.tpu.config import RunConfig as RunConfig
 from estimator_heads.tpu.config import TPUConfig as TPUConfig
-from estimator_heads.tpu.config import loop_seconds
-from estimator_heads.tpu.feeding import Context, Feeding
-from estimator_heads.tpu.hardware import Tpu
-from estimator_heads.tpu.local import LocalDevices
-from estimator_heads.tpu.model import Cores, ShardedModel
+from estimator_heads.tpu.config import for_prediction, loop_seconds
+from estimator_heads.tpu.engine import Engine
+from estimator_heads.tpu.feeding import Feeding
+from estimator_heads.tpu.model import ShardedModel
 from estimator_heads.tpu.params import extended
+from estimator_heads.tpu.session_engine import SessionEngine
 from estimator_heads.type_aliases import Features, Labels, Path
 
+if TYPE_CHECKING:
+    import jax
+
+ENGINES = ("jax", "session")
 _OWNER = "TPUEstimator"
 _SIZE_ARGUMENTS = {
     ModeKeys.TRAIN: "train_batch_size",
@@ -42,7 +50,7 @@ class TPUEstimator(Estimator):
     """An `Estimator` that puts each mode's batch size in `params["batch_size"]`.
 
     With `use_tpu=True` the `model_fn` is called once, for one shard of fixed shape, and that runs
-    on each of `devices`, or else on each core of the config's TPU. No TPU has run this yet.
+    on each of `devices`, or else on each of JAX's. No TPU or GPU has run this yet.
 
     Args:
         model_fn: As for an `Estimator`. It may also return a `TPUEstimatorSpec`.
@@ -62,15 +70,21 @@ class TPUEstimator(Estimator):
         warm_start_from: As for an `Estimator`.
         embedding_config_spec: Must be `None`.
         export_saved_model_api_version: Ignored, since it concerns the graph for a TPU.
-        devices: This machine's GPUs or CPUs, one for each shard. The first holds the variables.
-        jit_compile: Whether XLA compiles the shards on `devices`.
+        devices: This machine's GPUs, CPUs or, for JAX, TPUs, one for each shard.
+        jit_compile: Whether XLA compiles the shards of the session engine.
+        engine: `"jax"` compiles each loop of steps as one program, and keeps the variables on the
+            devices. `"session"` runs the shards as towers in TensorFlow. The default is
+            `"session"` if `devices` are given, and else `"jax"`.
 
     Example:
-        `TPUEstimator(model_fn, train_batch_size=64, devices=["/gpu:0", "/gpu:1"])`
+        `TPUEstimator(model_fn, train_batch_size=64, devices=["/gpu:0", "/gpu:1"], engine="jax")`
     """
 
     default_devices: Sequence[str] | None = None
     """The `devices` of a program that names none. `estimator-heads run --devices` sets them."""
+
+    default_engine: str | None = None
+    """The same for `engine`, which `estimator-heads run --engine` sets."""
 
     def __init__(
         self,
@@ -92,6 +106,7 @@ class TPUEstimator(Estimator):
         *,
         devices: Sequence[Device] | None = None,
         jit_compile: bool = False,
+        engine: str | None = None,
     ) -> None:
         if export_to_tpu:
             validation.warn(f"{_OWNER}: export_to_tpu is ignored. Exports serve on a CPU or GPU.")
@@ -110,22 +125,61 @@ class TPUEstimator(Estimator):
         self.__sharded_modes = {
             mode for mode in _SIZE_ARGUMENTS if use_tpu and (eval_on_tpu or mode != ModeKeys.EVAL)
         }
-        self.__batch_axis, self.__local = batch_axis, None
+        self.__batch_axis, self.__processes = batch_axis, Processes()
+        self.__session_engine: SessionEngine | None = None
         devices = self.default_devices if devices is None else devices
-        if use_tpu:
-            _check_config(self.config)
-        if devices is not None and not use_tpu:
-            validation.warn(f"{_OWNER}: the devices {devices} are not used, since use_tpu=False.")
-        elif devices is not None:
-            self.__local = LocalDevices(device_names(_OWNER, devices), jit_compile)
-            self._config = self.__local.session_settings(self.__tpu_run_config)
+        engine = self.default_engine if engine is None else engine
+        if engine is not None:
+            validation.choice(_OWNER, "engine", engine, ENGINES)
+        if not use_tpu:
+            if devices is not None or engine is not None:
+                unused = f"devices {devices} are" if devices else f"engine {engine!r} is"
+                validation.warn(f"{_OWNER}: the {unused} not used, since use_tpu=False.")
+            return
+        _check_config(self.config)
+        self.__devices = None if devices is None else device_names(_OWNER, devices)
+        if engine == "session" or (engine is None and devices is not None):
+            names = tower_devices(self.__devices, self.config.session_config)
+            self.__session_engine = SessionEngine(names, jit_compile)
+            self._config = self.__session_engine.session_settings(self.__tpu_run_config)
+        else:
+            self.__processes = Processes.of_jax()
+            self._config = jax_setup.host_config(self.__tpu_run_config, self.__processes)
+
+    def export_savedmodel(
+        self,
+        export_dir_base: Path,
+        serving_input_receiver_fn: ReceiverFn,
+        assets_extra: Mapping[str, Path] | None = None,
+        as_text: bool = False,
+        checkpoint_path: Path | None = None,
+        strip_default_attrs: bool = False,
+    ) -> bytes:
+        """As for an `Estimator`. Every process but the first exports to a temporary directory."""
+        return super().export_savedmodel(
+            export_dir_base if self.__processes.is_first else tempfile.mkdtemp(),
+            serving_input_receiver_fn,
+            assets_extra,
+            as_text,
+            checkpoint_path,
+            strip_default_attrs,
+        )
+
+    def _engine_for(self, mode: str) -> Engine:
+        if self.__session_engine is not None:
+            return self.__session_engine
+        devices = self.__jax_devices
+        from estimator_heads.tpu.jax_engine import JaxEngine  # JAX is optional.
+
+        if mode != ModeKeys.TRAIN:
+            own = [device for device in devices if device.process_index == self.__processes.index]
+            return JaxEngine(own, Processes())
+        pipeline = self.__tpu_run_config.tpu_config.per_host_input_for_training
+        return JaxEngine(devices, self.__processes, pipeline == InputPipelineConfig.BROADCAST)
 
     @functools.cached_property
-    def _cores(self) -> Cores:
-        if self.__local is not None:
-            return self.__local
-        tf.get_logger().warning("TPUEstimator's path to a TPU has not been run on TPU hardware.")
-        return Tpu.named_by(self.__tpu_run_config)
+    def __jax_devices(self) -> "list[jax.Device]":
+        return jax_setup.shard_devices(self.__devices, self.__tpu_run_config, self.__processes)
 
     @property
     def __tpu_run_config(self) -> RunConfig:
@@ -133,34 +187,38 @@ class TPUEstimator(Estimator):
         return self.config
 
     def _model_to_run(self, model: Model) -> Model:
+        model = dataclasses.replace(model, processes=self.__processes)
         if model.mode not in self.__sharded_modes:
+            if model.mode == ModeKeys.PREDICT and isinstance(model.config, RunConfig):
+                return dataclasses.replace(model, config=for_prediction(model.config))
             return model
         config, feeding = self.__tpu_run_config, self.__feeding(model.mode)
-        settings = self._cores.session_settings(config)
-        iterations = config.tpu_config.iterations_per_loop
+        settings, iterations = config.on_this_machine(), config.tpu_config.iterations_per_loop
         if every := config.log_step_count_steps:  # The hook that logs counts calls, not steps.
             calls = 1 if loop_seconds(iterations) else math.ceil(every / int(iterations))
             settings = settings.replace(log_step_count_steps=calls)
-        fields = {field.name: getattr(model, field.name) for field in dataclasses.fields(model)}
-        fields |= {"spec_fn": functools.partial(self.__build_a_shard, feeding), "config": settings}
+        model = dataclasses.replace(model, config=settings)
         return ShardedModel(
-            **fields, cores=self._cores, feeding=feeding, tpu_config=config.tpu_config
+            **{field.name: getattr(model, field.name) for field in dataclasses.fields(model)},
+            shard_fn=functools.partial(self.__build_a_shard, feeding),
+            engine=self._engine_for(model.mode),
+            feeding=feeding,
+            tpu_config=config.tpu_config,
         )
 
     def __feeding(self, mode: str) -> Feeding:
         if (size := self._batch_sizes[mode]) is None:
             raise ValueError(f"{_OWNER}: use_tpu=True needs {_SIZE_ARGUMENTS[mode]}, got None.")
         tpu_config = self.__tpu_run_config.tpu_config
-        return Feeding.of(mode, self._cores.count, size, tpu_config, self.__batch_axis)
+        # Each process evaluates and predicts by itself, so that it need not wait for the others.
+        hosts = self.__processes if mode == ModeKeys.TRAIN else Processes()
+        shards = self._engine_for(mode).count
+        return Feeding.of(mode, shards, size, tpu_config, self.__batch_axis, hosts)
 
     def __build_a_shard(
-        self, feeding: Feeding, features: Features, labels: Labels
+        self, feeding: Feeding, features: Features, labels: Labels, rows: int
     ) -> EstimatorSpec | TPUEstimatorSpec:
-        added = {
-            "batch_size": feeding.shard_size,
-            "use_tpu": True,
-            "context": Context(feeding.shards),
-        }
+        added = {"batch_size": rows, "use_tpu": True, "context": feeding.context()}
         params = extended(self.params, added, fallbacks={})
         return call_as_it_is(self._model_fn, features, labels, feeding.mode, params, self.config)
 
@@ -171,7 +229,7 @@ class TPUEstimator(Estimator):
             return super()._call_input_fn(input_fn, mode, input_context)
         feeding = self.__feeding(mode)
         call = input_context.input_pipeline_id, input_context.num_input_pipelines
-        added = {"batch_size": feeding.input_size, "context": Context(feeding.shards, *call)}
+        added = {"batch_size": feeding.input_size, "context": feeding.context(*call)}
         params = extended(self.params, added, fallbacks={"use_tpu": True})
         return call_with_accepted(
             input_fn, mode=mode, params=params, config=self.config, input_context=input_context

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_heads.runner import inputs
 from estimator_heads.runner.inputs import Source
+from estimator_heads.runner.processes import Processes
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.tpu.config import InputPipelineConfig, TPUConfig
 from estimator_heads.type_aliases import Features, Hook, Labels
@@ -17,22 +18,23 @@ _FIXED_SHAPES = "Batch with drop_remainder=True, and give every other axis a fix
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """`params["context"]`: where a call of the `input_fn` stands. One host feeds all the shards."""
+    """`params["context"]`: where a call of the `input_fn` stands. Each process is a host."""
 
     num_replicas: int
     call: int = 0
     calls: int = 1
-    num_hosts = 1
-    current_host = 0
+    num_hosts: int = 1
+    current_host: int = 0
     device_assignment = None
 
     @property
     def num_of_replicas_per_host(self) -> int:
-        return self.num_replicas
+        return self.num_replicas // self.num_hosts
 
     def current_input_fn_deployment(self) -> tuple[str, int, int, int]:
         """The device, this call's number, the number of calls, and the shards that it feeds."""
-        return "/task:0/device:CPU:0", self.call, self.calls, self.num_replicas // self.calls
+        device = f"/task:{self.current_host}/device:CPU:0"
+        return device, self.call, self.calls, self.num_replicas // self.calls
 
 
 class Batch(NamedTuple):
@@ -56,6 +58,7 @@ class Feeding:
         batch_size: The Estimator's, for this mode.
         pipeline: One of `InputPipelineConfig`.
         batch_axis: Along which axes the features and the labels of a host's batch are split.
+        hosts: The processes, each of which reads for its own shards.
     """
 
     mode: str
@@ -63,10 +66,17 @@ class Feeding:
     batch_size: int
     pipeline: int
     batch_axis: Sequence[Any] | None
+    hosts: Processes
 
     @classmethod
     def of(
-        cls, mode: str, shards: int, size: int, config: TPUConfig, batch_axis: Sequence[Any] | None
+        cls,
+        mode: str,
+        shards: int,
+        size: int,
+        config: TPUConfig,
+        batch_axis: Sequence[Any] | None,
+        hosts: Processes,
     ) -> "Feeding":
         """The feeding that a `TPUConfig` asks for in one mode."""
         pipeline, kinds = config.per_host_input_for_training, InputPipelineConfig
@@ -74,13 +84,13 @@ class Feeding:
         if pipeline == kinds.SLICED or (
             mode != ModeKeys.TRAIN and (is_sliced or pipeline == kinds.PER_SHARD_V1)
         ):
-            pipeline = kinds.PER_HOST_V1  # With one host, these all split one batch.
+            pipeline = kinds.PER_HOST_V1
         if size % shards and pipeline != kinds.BROADCAST:
             raise ValueError(
                 f"TPUEstimator: the batch size must be a multiple of the {shards} shards, got "
                 f"{size} for {mode!r}."
             )
-        return cls(mode, shards, size, pipeline, batch_axis)
+        return cls(mode, shards, size, pipeline, batch_axis, hosts)
 
     @property
     def shard_size(self) -> int:
@@ -92,21 +102,32 @@ class Feeding:
     def input_size(self) -> int:
         """`params["batch_size"]` in the `input_fn`."""
         is_split = self.pipeline == InputPipelineConfig.PER_HOST_V1
-        return self.batch_size if is_split else self.shard_size
+        return self.batch_size // self.hosts.count if is_split else self.shard_size
 
-    def read(self, source_fn: Callable[[int, int], Source]) -> tuple[list[Batch], list[Hook]]:
-        """Each shard's next batch, and the hooks that start the input.
+    @property
+    def own_shards(self) -> int:
+        """How many shards this process feeds."""
+        return self.shards // self.hosts.count
+
+    def context(self, call: int = 0, calls: int = 1) -> Context:
+        return Context(self.shards, call, calls, self.hosts.count, self.hosts.index)
+
+    def read(
+        self, source_fn: Callable[[tf.distribute.InputContext], Source]
+    ) -> tuple[list[Batch], list[Hook]]:
+        """The next batch of each of this process's shards, and the hooks that start the input.
 
         Args:
             source_fn: Calls the `input_fn`. It is told which call this is, and of how many.
         """
         kinds, hooks = InputPipelineConfig, list[Hook]()
-        calls = self.shards if self.pipeline == kinds.PER_SHARD_V1 else 1
-        reads = self.shards if self.pipeline == kinds.PER_HOST_V2 else 1
+        # An op with no seed of its own is seeded by its position in the graph. Without these, a
+        # `tf_random_seed` would make all processes shuffle alike.
+        for _ in range(self.hosts.index):
+            tf.no_op("seed_offset")
+        reads = self.own_shards if self.pipeline == kinds.PER_HOST_V2 else 1
         batches = [
-            batch
-            for call in range(calls)
-            for batch in self._next(source_fn(call, calls), reads, hooks)
+            batch for call in self._calls() for batch in self._next(source_fn(call), reads, hooks)
         ]
         if self.pipeline == kinds.PER_HOST_V1:
             return self._split(batches[0]), hooks
@@ -114,8 +135,23 @@ class Feeding:
             (others,) = batches
             if others.is_real is not None:  # Each row is predicted only once.
                 others = others._replace(is_real=tf.zeros_like(others.is_real))
-            batches += [others] * (self.shards - 1)
+            batches += [others] * (self.own_shards - 1)
         return batches, hooks
+
+    def joined_shapes(self, batch: Batch) -> list[tf.TensorShape]:
+        """The shapes of all the shards' batches together, from one of them."""
+        return [
+            tf.TensorShape([n * self.shards if i == axis else n for i, n in enumerate(each.shape)])
+            for each, axis in zip(tensors_of(batch), self._axes(batch), strict=True)
+        ]
+
+    def _calls(self) -> list[tf.distribute.InputContext]:
+        """This process's calls of the `input_fn`, each with its place among those of all."""
+        if self.pipeline == InputPipelineConfig.BROADCAST:
+            return [tf.distribute.InputContext(1, 0, self.shards)]
+        own = self.own_shards if self.pipeline == InputPipelineConfig.PER_SHARD_V1 else 1
+        calls, first = own * self.hosts.count, own * self.hosts.index
+        return [tf.distribute.InputContext(calls, first + i, self.shards) for i in range(own)]
 
     def _next(self, source: Source, count: int, hooks: list[Hook]) -> list[Batch]:
         if not isinstance(source, tf.data.Dataset):
@@ -156,12 +192,12 @@ class Feeding:
 
     def _split(self, batch: Batch) -> list[Batch]:
         def split(tensor: tf.Tensor, axis: int) -> list[tf.Tensor]:
-            if tensor.shape.rank <= axis or tensor.shape[axis] % self.shards:
+            if tensor.shape.rank <= axis or tensor.shape[axis] % self.own_shards:
                 raise ValueError(
-                    f"TPUEstimator: axis {axis} of each input must split into {self.shards} "
+                    f"TPUEstimator: axis {axis} of each input must split into {self.own_shards} "
                     f"shards, got the shape {tensor.shape}."
                 )
-            return list(tf.split(tensor, self.shards, axis))
+            return list(tf.split(tensor, self.own_shards, axis))
 
         by_tensor = map(split, tensors_of(batch), self._axes(batch))
         return [with_tensors(batch, parts) for parts in zip(*by_tensor, strict=True)]

@@ -1,20 +1,25 @@
 """Builds the graphs that `TPUEstimator(use_tpu=True)` would run, and stops before running them."""
 
-import contextlib
+import dataclasses
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.compat.graph_internals import control_flow_version as _control_flow_version
 from estimator_heads.model_fn import ModelFn
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.specs.modes import ModeKeys
+from estimator_heads.tpu import lint
+from estimator_heads.tpu.engine import BuildsForXla
 from estimator_heads.tpu.estimator import TPUEstimator
-from estimator_heads.tpu.hardware import Tpu
-from estimator_heads.tpu.shard import Shard
+from estimator_heads.tpu.feeding import Batch
+from estimator_heads.tpu.host_call import HostStep
+from estimator_heads.tpu.loop import LoopLength
+from estimator_heads.tpu.shard import ByShard, Shard
 from estimator_heads.type_aliases import Hook
 
 v1 = tf.compat.v1
@@ -31,11 +36,20 @@ class _StopBeforeSession(Hook):  # type: ignore[misc]
         raise _Built(v1.get_default_graph())
 
 
-class _StopAtTheShard(Tpu):
-    """Interrupts our Estimator when it has recorded a shard."""
+@dataclasses.dataclass(frozen=True)
+class _EngineWithoutDevices(BuildsForXla):
+    """Leaves the shard in the graph's collection, and gives the host placeholders."""
 
-    def run(self, shard: Shard, batches: Sequence[Sequence[tf.Tensor]]) -> NoReturn:
-        raise _Built(shard)
+    count: int
+
+    def step(self, shard: Shard, batches: Sequence[Batch]) -> tuple[ByShard, list[Hook]]:
+        v1.add_to_collection(lint.SHARD, shard)
+        return [[v1.placeholder(each.dtype, each.shape) for each in shard.sent]] * self.count, []
+
+    def loop(
+        self, shard: Shard, batches: Sequence[Batch], host: HostStep | None, length: LoopLength
+    ) -> tuple[tf.Tensor, list[Hook]]:
+        return shard.mean_loss(self.step(shard, batches)[0]), []
 
 
 def build_tpu_graph(
@@ -55,23 +69,8 @@ def build_tpu_graph(
         ours: Whether this library's `TPUEstimator` builds it, and not TensorFlow 2.15's.
     """
     with _control_flow_version(control_flow_v2), compat.imaginary_tpu(cores):
-        return _build(model_fn, input_fn, mode, params, batch_size, Tpu(cores) if ours else None)
-
-
-def build_a_shard(
-    model_fn: ModelFn,
-    input_fn: InputFn,
-    mode: str,
-    *,
-    params: Mapping[str, Any] | None,
-    cores: int,
-    batch_size: int,
-    control_flow_v2: bool,
-) -> Shard:
-    """What one core of that TPU would compute in a step."""
-    with _control_flow_version(control_flow_v2), compat.imaginary_tpu(cores):
-        shard: Shard = _build(model_fn, input_fn, mode, params, batch_size, _StopAtTheShard(cores))
-    return shard
+        engine = _EngineWithoutDevices(cores) if ours else None
+        return _build(model_fn, input_fn, mode, params, batch_size, engine)
 
 
 def _build(
@@ -80,20 +79,20 @@ def _build(
     mode: str,
     params: Mapping[str, Any] | None,
     batch_size: int,
-    tpu: Tpu | None,
-) -> Any:
+    engine: _EngineWithoutDevices | None,
+) -> tf.Graph:
     sizes: dict[str, Any] = {
         f"{name}_batch_size": batch_size for name in ("train", "eval", "predict")
     }
     hooks = [_StopBeforeSession()]
     with tempfile.TemporaryDirectory() as model_dir, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is no checkpoint")
-        if tpu is None:
+        if engine is None:
             real = v1.estimator.tpu
             estimator = real.TPUEstimator(model_fn, model_dir, real.RunConfig(), params, **sizes)
         else:
-            estimator = TPUEstimator(model_fn, model_dir, params=params, **sizes)
-            estimator._cores = tpu
+            estimator = TPUEstimator(model_fn, model_dir, None, params, **sizes, engine="session")
+            estimator._engine_for = lambda mode: engine  # type: ignore[method-assign]
         try:
             if mode == ModeKeys.PREDICT:
                 next(estimator.predict(input_fn, hooks=hooks))
@@ -103,15 +102,3 @@ def _build(
         except _Built as built:
             return built.args[0]
     raise RuntimeError("TPUEstimator returned without building a graph.")
-
-
-@contextlib.contextmanager
-def _control_flow_version(v2: bool) -> Iterator[None]:
-    """Sets the process's version of control flow for the length of a block."""
-    switch = {True: v1.enable_control_flow_v2, False: v1.disable_control_flow_v2}
-    before = v1.control_flow_v2_enabled()
-    switch[v2]()
-    try:
-        yield
-    finally:
-        switch[before]()

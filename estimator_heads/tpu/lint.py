@@ -1,15 +1,16 @@
-"""Finds what is wrong in a TPUEstimator graph.
+"""Finds what is wrong in a shard that we have recorded, or in a graph of 2.15's `TPUEstimator`.
 
 XLA's CPU kernels stand in for its TPU kernels, which the stock wheel does not register.
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
 from estimator_heads.compat import graph_internals
+from estimator_heads.tpu.shard import Shard
 
 # These ops are rewritten before compiling or exist only for TPUs, so they have no CPU kernel.
 _TPU_RUNTIME_OPS = {
@@ -31,39 +32,21 @@ Fault = tuple[str, tf.Operation | None]
 _Callers = tuple[tf.Operation, ...]
 """The loops, branches and function calls that an op is inside, outermost first."""
 
+_Writes = list[tuple[str, set[tf.Operation]]]
+"""The name of each variable that a step writes, with the op that does so and its callers."""
+
+SHARD = ("estimator_heads", "recorded shard")
+"""The collection in which a graph of our `TPUEstimator` has its `Shard`, for `faults`."""
+
 
 def faults(graph: tf.Graph, training: bool) -> Iterator[Fault]:
-    """Each fault's kind and op. Unused ops count too: XLA rejects them on a CPU."""
-    _register_xla_kernels()
-    ops = _outermost_ops(graph)
-    device_ops = dict(_with_bodies(filter(_on_tpu, ops), callers=()))
-    for op in device_ops:
-        if kind := _fault_kind(op):
-            yield kind, op
-    for op in (*filter(_bypasses_the_outfeed, ops), *_added_to_finished_loops(device_ops)):
-        yield "host-reads-tpu", op
-    if training:
-        yield from _training_faults(graph, device_ops)
+    """Each fault's kind and op."""
+    shards = graph.get_collection(SHARD)
+    return _faults_of_ours(shards[0], training) if shards else _faults_of_theirs(graph, training)
 
 
-def _outermost_ops(graph: tf.Graph) -> list[tf.Operation]:
-    """The graph's ops, and those of a loop on the host, which is where ours replicates a step."""
-    ops = graph.get_operations()
-    loops = [op for op in ops if op.type == "While" and not _on_tpu(op)]
-    bodies = [body.get_operations() for op in loops for body in graph_internals.called_graphs(op)]
-    return [*ops, *(op for body in bodies if any(map(_on_tpu, body)) for op in body)]
-
-
-def _fault_kind(op: tf.Operation) -> str | None:
+def fault_kind(op: tf.Operation) -> str | None:
     """Why a TPU could not run this op, or `None` if it could."""
-    returned = [tensor for tensor in op.outputs if _is_read_by(tensor, "TPUReplicatedOutput")]
-    sent = op.inputs if op.type == "OutfeedEnqueueTuple" else returned
-    if any(tensor.dtype not in _FEEDABLE_DTYPES for tensor in sent):
-        return "outfeed-dtype"
-    if not all(tensor.shape.is_fully_defined() for tensor in sent):
-        return "outfeed-shape"
-    if _gives_a_shard_its_batch(op) and any(tensor.dtype == tf.string for tensor in op.outputs):
-        return "strings"
     if op.type in _TPU_RUNTIME_OPS | _DROPPED_BY_XLA:
         return None
     dtypes = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
@@ -73,29 +56,75 @@ def _fault_kind(op: tf.Operation) -> str | None:
         return "lookup-table"
     if op.type in ("VarHandleOp", "VariableV2"):
         return "variable-in-loop"
+    _register_xla_kernels()
     if not compat.has_kernel(op, "XLA_CPU_JIT"):
         return "strings" if tf.string in dtypes else "no-xla-kernel"
     return "float64" if tf.float64 in dtypes else None
 
 
-def _training_faults(graph: tf.Graph, device_ops: dict[tf.Operation, _Callers]) -> Iterator[Fault]:
-    """The ways in which the train op would run without training one model."""
-    train_ops = [getattr(update, "op", update) for update in graph.get_collection("_tpu_train_op")]
-    # Our TPUEstimator has no such collection, and replicates only the ops that run.
-    running = graphs.ancestors(train_ops) if train_ops else set(device_ops)
-    # Each variable that a step writes, with the op that writes it and the calls around that op.
-    writes = [
+def _faults_of_ours(shard: Shard, training: bool) -> Iterator[Fault]:
+    """Whether the shards agree has been checked already, as the graph was built."""
+    device_ops = dict(_with_bodies(shard.recording.ops, callers=()))
+    yield from ((kind, op) for op in device_ops if (kind := fault_kind(op)))
+    yield from ((kind, each.op) for each in shard.sent if (kind := _sending_fault([each])))
+    if training:
+        graph = shard.recording.inputs[0].graph
+        yield from _missing_writes(graph, _writes(device_ops, running=set(device_ops)))
+
+
+def _faults_of_theirs(graph: tf.Graph, training: bool) -> Iterator[Fault]:
+    """Unused ops count too: XLA rejects them on a CPU."""
+    ops = graph.get_operations()
+    device_ops = dict(_with_bodies(filter(_on_tpu, ops), callers=()))
+    for op in device_ops:
+        if kind := _feeding_fault(op) or fault_kind(op):
+            yield kind, op
+    for op in (*filter(_bypasses_the_outfeed, ops), *_added_to_finished_loops(device_ops)):
+        yield "host-reads-tpu", op
+    if training:
+        yield from _training_faults(graph, device_ops)
+
+
+def _feeding_fault(op: tf.Operation) -> str | None:
+    returned = [tensor for tensor in op.outputs if _is_read_by(tensor, "TPUReplicatedOutput")]
+    if _gives_a_shard_its_batch(op) and any(tensor.dtype == tf.string for tensor in op.outputs):
+        return "strings"
+    return _sending_fault(op.inputs if op.type == "OutfeedEnqueueTuple" else returned)
+
+
+def _sending_fault(sent: Sequence[tf.Tensor]) -> str | None:
+    if any(tensor.dtype not in _FEEDABLE_DTYPES for tensor in sent):
+        return "outfeed-dtype"
+    return None if all(tensor.shape.is_fully_defined() for tensor in sent) else "outfeed-shape"
+
+
+def _writes(device_ops: dict[tf.Operation, _Callers], running: set[tf.Operation]) -> _Writes:
+    return [
         (variable.name, {op, *callers})
         for op, callers in device_ops.items()
         if op.type not in graphs.CALLS and running.intersection([op, *callers])
         for variable in graphs.written_variables(op)
     ]
+
+
+def _missing_writes(graph: tf.Graph, writes: _Writes) -> Iterator[Fault]:
     written = {name for name, _ in writes}
     if tf.compat.v1.train.get_global_step(graph).op.name not in written:
         yield "step-not-advanced", None
-    trainable = {variable.op.name for variable in graph.get_collection("trainable_variables")}
-    if not trainable & written:
+    if not _trainable_names(graph) & written:
         yield "nothing-trained", None
+
+
+def _trainable_names(graph: tf.Graph) -> set[str]:
+    return {variable.op.name for variable in graph.get_collection("trainable_variables")}
+
+
+def _training_faults(graph: tf.Graph, device_ops: dict[tf.Operation, _Callers]) -> Iterator[Fault]:
+    """The ways in which the train op would run without training one model."""
+    train_ops = [getattr(update, "op", update) for update in graph.get_collection("_tpu_train_op")]
+    writes = _writes(device_ops, graphs.ancestors(train_ops) if train_ops else set(device_ops))
+    yield from _missing_writes(graph, writes)
+    trainable = _trainable_names(graph)
     # What depends on a shard's own rows, with no sum across shards between, differs by shard.
     infeed = [op for op in device_ops if _gives_a_shard_its_batch(op)]
     per_shard = graphs.descendants(infeed, stop=lambda op: op.type == "CrossReplicaSum")

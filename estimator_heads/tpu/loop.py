@@ -37,12 +37,17 @@ class LoopLength(Hook):  # type: ignore[misc]
         iterations: A number of steps, or a time such as `"30s"`.
         steps: How many more steps to train for, if that is the limit.
         max_steps: The global step at which to stop, if that is.
+
+    Attributes:
+        times: The number of steps of the current call.
+        longest: The most that `times` can be, or `None` if the loop is given as a time.
     """
 
     def __init__(self, iterations: int | str, steps: int | None, max_steps: int | None) -> None:
         self.times = tf.compat.v1.placeholder_with_default(1, [], "iterations_per_loop")
         self._seconds = loop_seconds(iterations)
-        self._length = 1 if self._seconds else int(iterations)
+        self.longest = None if self._seconds else int(iterations)
+        self._length = self.longest or 1
         self._steps, self._last = steps, max_steps
         self._global_step = tf.compat.v1.train.get_global_step()
 

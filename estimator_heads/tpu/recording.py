@@ -46,7 +46,8 @@ class Recording:
 
     Attributes:
         ops: Those that a replay copies, in the order in which they were built.
-        shared: What they use and every copy shares: variables, iterators, tables and what is fed.
+        used_inputs: The positions of the inputs that they use.
+        shared: What every copy shares: the variables, iterators, tables and placeholders in use.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Recording:
         needed = graphs.ancestors(last, stop=_is_shared)
         in_order = [op for op in self._graph.get_operations() if op in needed]
         own_inputs = {tensor.op for tensor in inputs}
+        self.used_inputs = [index for index, each in enumerate(inputs) if each.op in needed]
         self.ops = [op for op in in_order if not _is_shared(op)]
         self.shared = [op.outputs[0] for op in in_order if _is_shared(op) and op not in own_inputs]
 
@@ -87,6 +89,12 @@ class Recording:
         outside = {key: tensor for key, tensor in (given | as_controls).items() if key in used}
         copies = graph_internals.import_nodes(definition, outside, self._graph)
         return Copy({op: copies[op.name] for op in self.ops}, given)
+
+    def replay_after(self, earlier: tf.Tensor) -> Copy:
+        """Replays a recording with no inputs, which touches nothing until `earlier` is there."""
+        with tf.control_dependencies([earlier]):
+            shared = [tf.identity(each) for each in self.shared]
+        return self.replay([], shared=shared)
 
 
 def _is_shared(op: tf.Operation) -> bool:

@@ -1,4 +1,4 @@
-"""Calls a `model_fn` once, as a TPU does, and records what one shard computes in a step."""
+"""What one shard computes in a step, taken from the spec that a `model_fn` has built for it."""
 
 import dataclasses
 import functools
@@ -8,24 +8,16 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph, validation
-from estimator_heads.distribute import cross_shard
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.specs.tpu_spec import HostCall, TPUEstimatorSpec, call_on_the_host
-from estimator_heads.tpu.feeding import Batch, with_tensors
+from estimator_heads.tpu.findings import ProgramError
 from estimator_heads.tpu.recording import Recording
-from estimator_heads.type_aliases import Features, Labels
 
-SpecFn: TypeAlias = Callable[[Features, Labels], EstimatorSpec | TPUEstimatorSpec]
+ByShard: TypeAlias = Sequence[Sequence[tf.Tensor]]
+"""The same list of tensors for each shard."""
+
 _SUMMARIES = tf.compat.v1.GraphKeys.SUMMARIES
-
-
-class ProgramError(ValueError):
-    """A mistake in a program, which `check_tpu` reports as a finding of its `kind`."""
-
-    def __init__(self, kind: str, problem: str, remedy: str) -> None:
-        super().__init__(f"TPUEstimator: {problem} {remedy}")
-        self.kind, self.problem, self.remedy = kind, problem, remedy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +29,7 @@ class Shard:
         host_calls: By the name of their field in the spec.
         sent: What the host gets from each shard: the loss or predictions, and the calls' tensors.
         effects: The ops to run for what they write.
+        recording: Its inputs are the tensors of the shard's batch, and then the shard's index.
     """
 
     spec: EstimatorSpec
@@ -45,11 +38,17 @@ class Shard:
     effects: Sequence[tf.Operation]
     recording: Recording
 
-    def joined(self, tensor: tf.Tensor, by_shard: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
+    def position(self, tensor: tf.Tensor) -> int:
+        """Where a tensor stands among those that are `sent`."""
+        return next(index for index, each in enumerate(self.sent) if each is tensor)
+
+    def joined(self, tensor: tf.Tensor, by_shard: ByShard) -> tf.Tensor:
         """One of the `sent` tensors from all shards, along axis 0. Scalars become a vector."""
-        index = next(i for i, each in enumerate(self.sent) if each is tensor)
-        parts = [sent[index] for sent in by_shard]
+        parts = [sent[self.position(tensor)] for sent in by_shard]
         return tf.stack(parts) if tensor.shape.rank == 0 else tf.concat(parts, 0)
+
+    def mean_loss(self, by_shard: ByShard) -> tf.Tensor:
+        return tf.reduce_mean(tf.cast(self.joined(self.spec.loss, by_shard), tf.float32))
 
     def call_host(self, name: str, join: Callable[[tf.Tensor], tf.Tensor]) -> object:
         """Calls the function of `eval_metrics` or `host_call` on `join` of each of its tensors."""
@@ -66,16 +65,14 @@ class Shard:
         return result
 
 
-def record_a_shard(spec_fn: SpecFn, mode: str, like: Batch, count: int) -> Shard:
-    """Builds the model for one of `count` shards, whose batches are `like` this one."""
-    inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in like.model_inputs]
-    batch = with_tensors(like._replace(is_real=None), inputs)
-    with cross_shard.recording_a_shard(count):
-        given = spec_fn(batch.features, batch.labels)
+def shard_of(
+    given: EstimatorSpec | TPUEstimatorSpec, mode: str, inputs: Sequence[tf.Tensor]
+) -> Shard:
+    """The step of a spec that was built on these placeholders."""
     spec, host_calls = _taken_apart(given, mode)
     spec, effects = _with_keras_writes(spec)
     sent = _outputs(spec) + tf.nest.flatten([t for _, t in host_calls.values()])
-    inside = graphs.descendants(graphs.ops_of(inputs))
+    inside = graphs.descendants(graphs.ops_of(list(inputs)))
     _drop_summaries(inside)
     names = {op.name for op in inside}
     tf.compat.v1.get_default_graph().is_fetchable = functools.partial(_is_fetchable, names)

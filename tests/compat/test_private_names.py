@@ -79,6 +79,8 @@ EVERYWHERE = [
     (tf.Graph, "_add_function_recursive"),
     (op, "_set_attr"),
     (lambda: v1.Session, "_do_call _make_callable_from_options"),
+    (tf_module("client.session"), "_FetchMapper"),
+    (lambda: tf_module("eager.context")().context(), "_config _initialized"),
     (tf.GradientTape, "_recording _tape"),
     (tf_module("ops.gradients_util"), "_GradientsHelper"),
     (tf_module("distribute.distribute_lib"), "StrategyBase"),

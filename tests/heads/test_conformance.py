@@ -13,6 +13,7 @@ from tests import graphs
 from tests.export import serving_rules
 from tests.graphs import assert_close, v1
 from tests.heads.catalog import CASES, WITH_WORDS, Sample
+from tests.tpu import programs
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 every_case_of_independent_rows = pytest.mark.parametrize(
@@ -335,3 +336,30 @@ def test_tpu_graphs_have_no_finding(case, control_flow_v2, options):
         control_flow_v2=control_flow_v2,
     )
     assert report.ok, str(report)
+
+
+@every_case
+@pytest.mark.jax
+@pytest.mark.parametrize("dtype", [tf.float32, pytest.param(tf.bfloat16, marks=pytest.mark.slow)])
+def test_eight_shards_train_evaluate_and_predict_through_jax(case, dtype, tmp_path):
+    sample, head = case.sample(16), case.make(words=bool(case.classes))
+    data = tpu_input(head, sample, case.as_words(sample.labels) if case.classes else sample.labels)
+    model_fn = shifted_model(case, head, "create_tpu_estimator_spec")
+    sharded, plain = (
+        programs.estimator(model_fn, tmp_path, n, size=16, engine="jax", params={"dtype": dtype})
+        for n in (8, None)
+    )
+    with programs.compiled_programs() as compiled:
+        results = sharded.train(data, steps=1).evaluate(data, steps=1)
+        predictions = next(sharded.predict(data, yield_single_examples=False))
+    gradient, tolerance = case.gradient(sample), 1e-5 if dtype == tf.float32 else 3e-2
+    bias = -0.1 * gradient.reshape(-1, gradient.shape[-1]).sum(0)
+    assert_close(sharded.get_variable_value("bias"), bias, tolerance)
+    trained = sample._replace(logits=sample.logits + bias)
+    assert_close(results["loss"], case.loss(trained) + PENALTY + np.sum(bias**2), tolerance)
+    assert_close(results, plain.evaluate(data, steps=1), tolerance)
+    key = eh.export.outputs.flat_key(case.key)
+    assert_close(predictions[key], case.predict(trained.logits), tolerance)
+    assert len(compiled) == 3
+    for program in compiled:
+        programs.assert_is_portable(program)

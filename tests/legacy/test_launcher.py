@@ -58,12 +58,13 @@ def test_a_tensorflow_1_program_runs_with_its_flags_and_exit_status(tmp_path):
 
 
 @pytest.mark.no_estimator
-def test_a_tpu_program_runs_in_shards_on_the_devices(tmp_path):
+def test_a_tpu_program_runs_in_shards_on_the_devices(tmp_path, engine):
     program = TF1_PROGRAM.replace("False, 2", "True, 2").replace("size))", "size, None, True))")
     program = program.replace("    logits =", "    print(features.shape)\n    logits =")
     (tmp_path / "train.py").write_text(program)
     (tmp_path / "neighbour.py").write_text("RATE = 0.1")
-    ended = launch(tmp_path, "--tf1", "--devices=cpu:0,cpu:1", "train.py", "--steps", "2")
+    shards = ["--devices=cpu:0,cpu:1", *["--engine=jax"] * (engine == "jax")]
+    ended = launch(tmp_path, "--tf1", *shards, "train.py", "--steps", "2", JAX_NUM_CPU_DEVICES="1")
     assert (ended.returncode, ended.stdout) == (3, "(1, 1)\nweight 0.64\n"), ended.stderr[-3000:]
 
 
@@ -74,3 +75,31 @@ def test_a_module_gets_every_argument_and_may_keep_keras_3(tmp_path):
     (tmp_path / "task.py").write_text(program)
     ended = launch(tmp_path, "-m", "task", "--tf1", "-m", "--", "a b", TF_USE_LEGACY_KERAS="0")
     assert ended.stdout == "['--tf1', '-m', '--', 'a b'] True eval\n", ended.stderr[-3000:]
+
+
+RESOLVING = """
+import tensorflow as tf, tensorflow.compat.v2 as v2
+from tensorflow.compat.v1.distribute.cluster_resolver import TPUClusterResolver as public
+from tensorflow.python.distribute.cluster_resolver import TPUClusterResolver as private
+
+kinds = {public, private, tf.contrib.cluster_resolver.TPUClusterResolver}
+kinds |= {each.distribute.cluster_resolver.TPUClusterResolver for each in (tf, v2)}
+assert {kind.__module__ for kind in kinds} == {"estimator_heads.legacy.resolver"}, kinds
+resolver = public("a name", zone="a zone", project="a project")
+print(repr(resolver.get_master()), repr(tf.contrib.tpu.RunConfig(cluster=resolver).master))
+"""
+
+
+@pytest.mark.no_estimator
+@pytest.mark.parametrize("option", ["--devices=cpu:0", "--engine=session"])
+def test_a_tpu_resolver_names_this_machine(tmp_path, option):
+    (tmp_path / "program.py").write_text(RESOLVING)
+    ended = launch(tmp_path, "--tf1", option, "program.py")
+    assert ended.stdout == "'' ''\n", ended.stderr[-3000:]
+
+
+@pytest.mark.no_estimator
+def test_several_machines_need_all_their_options(tmp_path):
+    ended = launch(tmp_path, "--engine=jax", "--num-processes=2", "-m", "this")
+    assert ended.returncode == 2
+    assert "need all of --engine=jax, --coordinator" in ended.stderr

@@ -1,6 +1,10 @@
 """Small TPU programs, and what NumPy says that they do."""
 
+import contextlib
+import re
+
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
@@ -16,10 +20,12 @@ def input_fn(params):
     return rows.batch(params["batch_size"], drop_remainder=True)
 
 
-def estimator(model_fn, directory, shards=2, iterations=3, size=8, tpu=None, config=None, **more):
+def estimator(
+    model_fn, directory, shards=2, iterations=3, size=8, tpu=None, config=None, engine=None, **more
+):
     tpu_config = eh.tpu.TPUConfig(iterations, **tpu or {})
     sizes = {f"{name}_batch_size": size for name in ("train", "eval", "predict")}
-    where = {"devices": cpus(shards)} if shards else {"use_tpu": False}
+    where = {"devices": cpus(shards), "engine": engine} if shards else {"use_tpu": False}
     run_config = eh.tpu.RunConfig(tpu_config, **config or {})
     return eh.TPUEstimator(model_fn, directory, run_config, **sizes, **where, **more)
 
@@ -84,3 +90,22 @@ def descend(steps, shards=2, clip=None, rows=rows_in_turn):
         momentum = 0.5 * momentum + sum(parts)
         w = w - RATE * momentum
     return w
+
+
+@contextlib.contextmanager
+def compiled_programs():
+    """A list that gains each `Program` that the JAX engine compiles."""
+    from estimator_heads.jax_runtime.program import Program
+
+    programs, compile_it = [], Program.compile
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "compile", lambda self: programs.append(self) or compile_it(self))
+        yield programs
+
+
+def assert_is_portable(program):
+    """It exports for other devices, with only those custom calls that XLA expands for any."""
+    exported = program.export(["tpu", "cuda"])
+    calls = set(re.findall(r"custom_call @([\w.]+)", exported.mlir_module()))
+    assert calls <= {"Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "Qr", "Eigh"}
+    assert "stablehlo.rng " not in exported.mlir_module()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -14,9 +15,16 @@ from tests.graphs import v1
 from tests.heads.catalog import CASES, every_metric
 from tests.tpu import programs
 
-pytestmark = [pytest.mark.compiler, pytest.mark.slow]
-CHIPS = os.environ.get("TPU_CHIPS", "").split()
+pytestmark = [pytest.mark.jax, pytest.mark.slow]
+CHIPS = os.environ.get("TPU_CHIPS", "cpu").split()
 every_chip = pytest.mark.parametrize("chip", CHIPS)
+
+
+@pytest.fixture(autouse=True)
+def with_a_compiler(monkeypatch):
+    """`make test-tpu` names a Python with libtpu. Without that, this one's JAX stands in."""
+    name = compiler.PYTHON_VARIABLE
+    monkeypatch.setenv(name, os.environ.get(name, sys.executable))
 
 
 def steps_of(case):

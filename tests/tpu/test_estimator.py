@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 
 import pytest
 import tensorflow as tf
@@ -10,6 +11,7 @@ import estimator_heads as eh
 from estimator_heads.runner.run_config import Settings
 from tests.runner import programs
 from tests.runner.programs import v1
+from tests.stacks import HAS_JAX
 
 
 def test_batch_sizes_metrics_and_host_calls(tmp_path):
@@ -59,12 +61,43 @@ def test_the_config_keeps_its_settings_through_replace():
         config.replace(tf_seed=1)
 
 
-def test_a_missing_tpu_is_an_error_that_names_the_other_places(tmp_path):
-    estimator = eh.TPUEstimator(programs.line_model, tmp_path, train_batch_size=2)
-    with pytest.raises(
-        ValueError, match=r"TPU cores at the master '', got 0.*devices=.*use_tpu=False"
-    ):
+@pytest.mark.parametrize("where", ["master", "evaluation_master", "cluster"])
+def test_a_remote_tpu_is_refused_with_the_remedy(tmp_path, where):
+    address = "grpc://127.0.0.1:1"
+    jobs = tf.train.ClusterSpec({})
+    cluster = tf.distribute.cluster_resolver.SimpleClusterResolver(jobs, address)
+    config = eh.tpu.RunConfig(**{where: cluster if where == "cluster" else address})
+    estimator = eh.TPUEstimator(programs.line_model, tmp_path, config, train_batch_size=2)
+    with pytest.raises(ValueError, match=r"got the master 'grpc://127.0.0.1:1'.*TPU's own machine"):
         estimator.train(programs.line_input(1))
+
+
+def test_the_jax_engine_says_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", None)
+    estimator = eh.TPUEstimator(programs.line_model, tmp_path, train_batch_size=2)
+    lacking = r'needs JAX.*"jax\[tpu\]"' if HAS_JAX else r"needs a TensorFlow that lowers.*got 2"
+    with pytest.raises((ImportError, RuntimeError), match=lacking + r".*devices=.*use_tpu=False"):
+        estimator.train(programs.line_input(1))
+
+
+def test_prediction_goes_to_the_master_and_evaluation_to_its_own(tmp_path, monkeypatch):
+    targets, start = [], v1.Session.__init__
+
+    def start_locally(session, target="", graph=None, config=None):
+        targets.append(target)
+        start(session, "", graph, config)
+
+    monkeypatch.setattr(v1.Session, "__init__", start_locally)
+    config = eh.tpu.RunConfig(evaluation_master="evaluator", master="trainer")
+    estimator = eh.TPUEstimator(programs.line_model, tmp_path, config, use_tpu=False)
+    estimator.train(programs.line_input(1)).evaluate(programs.line_input(1))
+    list(estimator.predict(programs.line_input(1)))
+    assert targets == ["trainer", "evaluator", "trainer"]
+
+
+def test_wrong_settings_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"engine must be one of .*'jax'.*got 'xla'"):
+        eh.TPUEstimator(programs.line_model, tmp_path, engine="xla")
     with pytest.raises(ValueError, match="cluster must be a cluster resolver"):
         eh.tpu.RunConfig(cluster="a name")
 

@@ -1,5 +1,7 @@
-"""TPU programs in shards on logical CPUs, beside NumPy's arithmetic for the same shards."""
+"""The contract of docs/tpu.md on each engine, beside NumPy's arithmetic for the same shards."""
 
+import functools
+import itertools
 import signal
 import subprocess
 import sys
@@ -15,10 +17,15 @@ from tests.graphs import assert_close, v1
 from tests.runner.programs import Record, variables
 from tests.stacks import child_environment
 from tests.tpu import programs
-from tests.tpu.programs import X, Y, descend, estimator, hand_written, input_fn, with_a_head
+from tests.tpu.programs import X, Y, descend, hand_written, input_fn, with_a_head
 
 pytestmark = pytest.mark.filterwarnings("error:TPUEstimator")
 PIPELINES = eh.tpu.InputPipelineConfig
+
+
+@pytest.fixture
+def estimator(engine):
+    return functools.partial(programs.estimator, engine=engine)
 
 
 def weights(job):
@@ -37,7 +44,9 @@ def weights(job):
     ],
     ids=["one shard", "clipped", "assigning", "head", "xla"],
 )
-def test_variables_are_numpys_and_max_steps_is_met(tmp_path, model_fn, shards, clip, options):
+def test_variables_are_numpys_and_max_steps_is_met(
+    estimator, tmp_path, model_fn, shards, clip, options
+):
     seen = []
     job = estimator(model_fn, tmp_path, shards, **options)
     job.train(input_fn, [AfterEachCall(seen)], max_steps=7)
@@ -53,7 +62,7 @@ class AfterEachCall(v1.train.SessionRunHook):
         self._steps.append(run_context.session.run(v1.train.get_global_step()))
 
 
-def test_a_checkpoint_moves_between_shard_counts_and_no_shards(tmp_path):
+def test_a_checkpoint_moves_between_shard_counts_and_no_shards(estimator, tmp_path):
     for shards in (2, None, 4):
         job = estimator(hand_written(), tmp_path, shards).train(input_fn, steps=2)
     assert job.get_variable_value("global_step") == 6
@@ -61,7 +70,7 @@ def test_a_checkpoint_moves_between_shard_counts_and_no_shards(tmp_path):
 
 
 @pytest.mark.estimator
-def test_a_checkpoint_moves_to_and_from_tensorflow_2_15(tmp_path):
+def test_a_checkpoint_moves_to_and_from_tensorflow_2_15(estimator, tmp_path):
     real = v1.estimator.tpu
     theirs = real.TPUEstimator(
         hand_written(), str(tmp_path), real.RunConfig(), use_tpu=False, train_batch_size=8
@@ -72,27 +81,34 @@ def test_a_checkpoint_moves_to_and_from_tensorflow_2_15(tmp_path):
     assert_close(weights(ours), descend([0, 1] * 3))
 
 
-KILLED_INSIDE_A_LOOP = """
-import os, signal, sys, tensorflow as tf
+SIGNALLED_INSIDE_A_LOOP = """
+import os, sys, tensorflow as tf
 from tests.tpu import programs
+
+directory, engine, number, every = sys.argv[1:]
 
 def kill(x):
     if (x == programs.X[32:40]).all():
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), int(number))
 
 host_call = lambda x, _: (lambda x: tf.numpy_function(kill, [x], []), [x])
 model_fn = programs.hand_written(host_call=host_call)
-job = programs.estimator(model_fn, sys.argv[1], config={"save_checkpoints_steps": 3})
+config = {"save_checkpoints_steps": int(every)}
+job = programs.estimator(model_fn, directory, config=config, engine=engine)
 job.train(programs.input_fn, max_steps=7)
 """
 
 
 @pytest.mark.slow
-def test_a_job_that_is_killed_inside_a_loop_resumes(tmp_path):
-    command = [sys.executable, "-c", KILLED_INSIDE_A_LOOP, tmp_path]
-    assert subprocess.run(command, env=child_environment()).returncode == -signal.SIGKILL
-    job = estimator(hand_written(), tmp_path).train(input_fn, max_steps=7)
-    assert_close(weights(job), descend([0, 1, 2, 0, 1, 2, 3]))
+@pytest.mark.parametrize(
+    ("number", "every", "saved"), [(signal.SIGKILL, 3, 3), (signal.SIGTERM, 100, 6)]
+)
+def test_a_job_that_is_ended_in_its_fifth_step_resumes(engine, tmp_path, number, every, saved):
+    arguments = map(str, [tmp_path, engine, int(number), every])
+    command = [sys.executable, "-c", SIGNALLED_INSIDE_A_LOOP, *arguments]
+    assert subprocess.run(command, env=child_environment()).returncode == -number
+    job = programs.estimator(hand_written(), tmp_path, engine=engine).train(input_fn, max_steps=7)
+    assert_close(weights(job), descend([*range(saved), *range(7 - saved)]))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +125,7 @@ def test_a_job_that_is_killed_inside_a_loop_resumes(tmp_path):
         (PIPELINES.BROADCAST, [(8, 0, 1)], 8, lambda s, _: [np.arange(8) + 8 * s] * 2),
     ],
 )
-def test_input_pipelines(tmp_path, pipeline, calls, shard_size, rows):
+def test_input_pipelines(estimator, tmp_path, pipeline, calls, shard_size, rows):
     seen, shapes = [], []
 
     def counting_input_fn(params):
@@ -132,7 +148,7 @@ def test_input_pipelines(tmp_path, pipeline, calls, shard_size, rows):
 
 
 @pytest.mark.tf_keras
-def test_the_host_gets_joined_tensors(tmp_path):
+def test_the_host_gets_joined_tensors(estimator, tmp_path):
     hosted = []
 
     def metrics(x):
@@ -159,7 +175,7 @@ def test_the_host_gets_joined_tensors(tmp_path):
     assert_close(hosted, [X[:8], X[16:24]])
 
 
-def test_a_head_evaluates_and_exports_as_without_shards(tmp_path):
+def test_a_head_evaluates_and_exports_as_without_shards(estimator, tmp_path):
     job = estimator(with_a_head(), tmp_path).train(input_fn, steps=2)
     plain = estimator(with_a_head(), tmp_path, None)
     assert_close(job.evaluate(input_fn, 3), plain.evaluate(input_fn, 3))
@@ -170,7 +186,7 @@ def test_a_head_evaluates_and_exports_as_without_shards(tmp_path):
     assert_close(served({"x": X[:3]})["predictions"], X[:3] @ weights(job))
 
 
-def test_a_scaffold_fn_sets_the_first_weights(tmp_path):
+def test_a_scaffold_fn_sets_the_first_weights(estimator, tmp_path):
     def scaffold_fn():
         (w,) = v1.trainable_variables()
         assign = w.assign([[2.0], [3.0]])
@@ -181,14 +197,18 @@ def test_a_scaffold_fn_sets_the_first_weights(tmp_path):
         assert_close(job.evaluate(input_fn, 1)["loss"], np.mean((X[:8] @ [[2], [3]] - Y[:8]) ** 2))
 
 
-def test_the_steps_before_the_end_of_the_input_are_saved(tmp_path):
+def test_the_steps_before_the_end_of_the_input_are_saved(estimator, tmp_path, monkeypatch):
+    logged = []
+    monkeypatch.setattr(tf.get_logger(), "warning", lambda text, *_: logged.append(text))
     job = estimator(hand_written(), tmp_path, iterations=100)
+    job.train(lambda params: input_fn(params).take(0))
     job.train(lambda params: input_fn(params).take(5))
+    assert logged == ["Training ran no step. Is the input empty?"]
     assert job.get_variable_value("global_step") == 5
     assert_close(weights(job), descend(range(5)))
 
 
-def test_a_nan_inside_a_loop_is_not_saved(tmp_path):
+def test_a_nan_inside_a_loop_is_not_saved(estimator, tmp_path):
     def model_fn(features, labels, mode, params):
         spec = hand_written()(features, labels, mode, params)
         # Only the second shard's loss is NaN, at the fifth step, and no weight ever is.
@@ -201,14 +221,14 @@ def test_a_nan_inside_a_loop_is_not_saved(tmp_path):
     assert job.get_variable_value("global_step") == 3
 
 
-def test_a_loop_may_be_given_as_a_time(tmp_path):
+def test_a_loop_may_be_given_as_a_time(estimator, tmp_path):
     seen = []
     job = estimator(hand_written(), tmp_path, iterations="1h")
     job.train(input_fn, [AfterEachCall(seen)], steps=9)
     assert seen == [1, 9]
 
 
-def test_sums_in_the_forward_pass_have_gradients(tmp_path):
+def test_sums_in_the_forward_pass_have_gradients(estimator, tmp_path):
     def model_fn(features, labels, mode, params):
         y = programs.line(features)
         total = (
@@ -226,7 +246,7 @@ def test_sums_in_the_forward_pass_have_gradients(tmp_path):
 
 
 @pytest.mark.tf_keras
-def test_layers_keep_the_first_shards_state_and_a_seed_repeats(tmp_path):
+def test_layers_keep_the_first_shards_state_and_a_seed_repeats(estimator, tmp_path):
     def model_fn(features, labels, mode):
         layers = tf.keras.layers
         x = layers.BatchNormalization(momentum=0.5, name="norm")(features["x"], training=True)
@@ -241,17 +261,33 @@ def test_layers_keep_the_first_shards_state_and_a_seed_repeats(tmp_path):
     assert_close(first["norm/moving_mean"], 0.5 ** np.arange(4, 0, -1) @ means)
 
 
-def test_each_shard_has_its_own_noise(tmp_path):
-    def model_fn(features, mode):
-        return eh.TPUEstimatorSpec(mode, {"noise": tf.random.uniform([4], seed=1)})
-
-    job = estimator(model_fn, tmp_path)
+@pytest.mark.tf_keras
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: tf.random.uniform([4, 50], seed=1),
+        lambda: tf.keras.layers.Dropout(0.5, seed=1)(tf.ones([4, 50]), training=True),
+    ],
+    ids=["op", "layer"],
+)
+def test_each_shard_and_batch_has_its_own_noise(estimator, tmp_path, draw):
+    job = estimator(lambda features, mode: eh.TPUEstimatorSpec(mode, {"noise": draw()}), tmp_path)
     with pytest.warns(RuntimeWarning, match="UNTRAINED"):
-        batch = next(job.predict(input_fn, yield_single_examples=False))
-    assert len(set(batch["noise"])) == 8
+        rows = list(itertools.islice(job.predict(lambda params: input_fn(params).take(2)), 99))
+    assert len({row["noise"].tobytes() for row in rows}) == len(rows) == 16
 
 
-def test_a_batch_is_split_along_its_batch_axis(tmp_path):
+def test_ops_with_one_seed_draw_the_same(estimator, tmp_path):
+    def model_fn(features, mode):
+        x, y = (tf.random.uniform([4], seed=1) for _ in range(2))
+        return eh.TPUEstimatorSpec(mode, {"x": x, "y": y, "z": tf.random.uniform([4], seed=2)})
+
+    with pytest.warns(RuntimeWarning, match="UNTRAINED"):
+        row = next(estimator(model_fn, tmp_path).predict(input_fn))
+    assert row["x"] == row["y"] != row["z"]
+
+
+def test_a_batch_is_split_along_its_batch_axis(estimator, tmp_path):
     def time_major(params):
         return input_fn(params).map(lambda x, y: ({"x": tf.transpose(x["x"])}, y))
 
@@ -264,7 +300,7 @@ def test_a_batch_is_split_along_its_batch_axis(tmp_path):
     assert_close([row["y"] for row in rows], X[:5] @ weights(job))
 
 
-def trained_both_ways(tmp_path, loss_and_step, hooks=(), v2=True):
+def trained_both_ways(estimator, tmp_path, loss_and_step, hooks=(), v2=True):
     """The variables after six steps in two shards, and after the same without shards."""
 
     def model_fn(features, labels, mode, params):
@@ -327,18 +363,20 @@ def stepping_in_a_branch(features, labels, optimizer, is_due=None):
         (stepping_in_a_branch, False),
     ],
 )
-def test_loops_branches_and_writes_give_what_they_do_without_shards(tmp_path, loss_and_step, v2):
-    assert_close(*trained_both_ways(tmp_path, loss_and_step, v2=v2))
+def test_loops_branches_and_writes_give_what_they_do_without_shards(
+    estimator, tmp_path, loss_and_step, v2
+):
+    assert_close(*trained_both_ways(estimator, tmp_path, loss_and_step, v2=v2))
 
 
-def test_a_hook_can_feed_a_default(tmp_path):
+def test_a_hook_can_feed_a_default(estimator, tmp_path):
     def scaled(features, labels, optimizer):
         scale = v1.placeholder_with_default(0.0, [], "scale")
         loss = scale * squared_error(programs.line(features), labels)
         return loss, optimizer.minimize(loss)
 
     sharded, plain = trained_both_ways(
-        tmp_path, scaled, [v1.train.FeedFnHook(lambda: {"scale:0": 1})]
+        estimator, tmp_path, scaled, [v1.train.FeedFnHook(lambda: {"scale:0": 1})]
     )
     assert_close(sharded, plain)
     assert (plain["w"] != 1).all()
@@ -346,7 +384,7 @@ def test_a_hook_can_feed_a_default(tmp_path):
 
 @pytest.mark.tf_keras
 @pytest.mark.slow
-def test_a_recurrent_layer_with_dropout_trains(tmp_path):
+def test_a_recurrent_layer_with_dropout_trains(estimator, tmp_path):
     def model_fn(features, labels, mode):
         layer = tf.keras.layers.GRU(
             1, dropout=1e-9, kernel_initializer="ones", recurrent_initializer="ones"
@@ -374,24 +412,27 @@ def accumulating_its_own_gradients(features, labels, optimizer):
         (lambda *given: stepping_in_a_branch(*given, lambda loss: loss > 1), "only some of them"),
     ],
 )
-def test_shards_that_would_part_ways_are_refused(tmp_path, loss_and_step, message):
+def test_shards_that_would_part_ways_are_refused(estimator, tmp_path, loss_and_step, message):
     with pytest.raises(ValueError, match=message):
-        trained_both_ways(tmp_path, loss_and_step, v2=False)
+        trained_both_ways(estimator, tmp_path, loss_and_step, v2=False)
 
 
 def unsynced(features, labels, mode, params):
     return hand_written()(features, labels, mode, params | {"use_tpu": False})
 
 
-def summing_in_a_function(features, labels, mode, params):
-    return tf.function(v1.tpu.cross_replica_sum)(features["x"])
+def test_the_session_engine_refuses_a_sum_inside_a_function(tmp_path):
+    def model_fn(features, labels, mode, params):
+        return tf.function(v1.tpu.cross_replica_sum)(features["x"])
+
+    with pytest.raises(ValueError, match=r'exchange values inside a tf.function.*engine="jax"'):
+        programs.estimator(model_fn, tmp_path).train(input_fn, steps=1)
 
 
 @pytest.mark.parametrize(
     ("model_fn", "options", "message"),
     [
         (unsynced, {}, r"only the first shard's rows would train \['w'\].*CrossShardOptimizer"),
-        (summing_in_a_function, {}, "cannot exchange values inside a tf.function"),
         (hand_written(host_call=lambda _, y: (abs, [y])), {}, "host_call are joined along axis 0"),
         (
             hand_written(host_call=lambda x, y: (lambda _: y, [x])),
@@ -405,17 +446,17 @@ def summing_in_a_function(features, labels, mode, params):
         (hand_written(), {"embedding_config_spec": "tables"}, "embedding_config_spec is not"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(tmp_path, model_fn, options, message):
+def test_what_cannot_be_honoured_is_refused(estimator, tmp_path, model_fn, options, message):
     with pytest.raises(ValueError, match=message):
         estimator(model_fn, tmp_path, **options).train(input_fn, steps=1)
 
 
-def test_a_batch_of_unknown_size_is_refused(tmp_path):
+def test_a_batch_of_unknown_size_is_refused(estimator, tmp_path):
     with pytest.raises(ValueError, match=r"fixed shapes, got .*None, 2.*drop_remainder=True"):
         estimator(hand_written(), tmp_path).train(lambda params: input_fn(params).rebatch(5))
 
 
-def test_hooks_and_summaries_cannot_reach_into_a_shard(tmp_path):
+def test_hooks_and_summaries_cannot_reach_into_a_shard(estimator, tmp_path):
     def hooks(x, loss):
         v1.summary.scalar("inside", loss)
         return [Record(loss, [])]
@@ -458,7 +499,7 @@ def test_eight_gpus_each_get_a_shard_that_they_can_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_whole_job_with_two_heads_and_a_warm_start(tmp_path):
+def test_a_whole_job_with_two_heads_and_a_warm_start(estimator, tmp_path):
     head = eh.MultiHead([eh.RegressionHead(name="size"), eh.BinaryClassHead(name="sign")])
 
     def model_fn(features, labels, mode, params):
@@ -487,3 +528,185 @@ def test_a_whole_job_with_two_heads_and_a_warm_start(tmp_path):
         assert list((tmp_path / str(shards)).glob("export/best/*/saved_model.pb"))
         assert job.train(data, [stop], steps=60).get_variable_value("global_step") < 20
     assert_close(*results)
+
+
+@pytest.mark.tf_keras
+@pytest.mark.parametrize("pipeline", [PIPELINES.PER_HOST_V1, PIPELINES.PER_HOST_V2])
+def test_no_write_runs_outside_a_step(estimator, tmp_path, pipeline):
+    """Neither as a loop ends, nor when the input ends between two shards' batches."""
+
+    def model_fn(features, labels, mode):
+        head, adam = eh.RegressionHead(loss_reduction="sum"), tf.keras.optimizers.Adam(0.1)
+        return head.create_tpu_estimator_spec({}, mode, programs.line(features), labels, adam)
+
+    def four_and_a_half_steps(params):
+        return input_fn(params).take(36 // params["batch_size"])
+
+    tpu = {"per_host_input_for_training": pipeline}
+    jobs = [estimator(model_fn, tmp_path / str(n), n, 1, tpu=tpu) for n in (2, None)]
+    sharded, plain = (variables(job.train(four_and_a_half_steps)) for job in jobs)
+    assert [value for name, value in sharded.items() if "iter" in name] == [4]
+    assert_close(sharded, plain)
+
+
+PENALTIES = {
+    "sum": lambda y, size: 0.1 * tf.reduce_sum(y**2),
+    "mean": lambda y, size: 0.1 * tf.reduce_mean(y**2),
+    "sum over the size": lambda y, size: 0.1 * tf.reduce_sum(y**2) / size,
+    "norm": lambda y, size: 0.1 * tf.norm(y),
+    "largest": lambda y, size: 0.1 * tf.reduce_max(y),
+    "variance": lambda y, size: 0.1 * tf.math.reduce_variance(y),
+    "joined": lambda y, size: 0.1 * tf.reduce_sum(eh.whole_batch(y) ** 2),
+}
+FOUR = np.float32([[1], [2], [3], [4]])
+
+
+def four_rows(params):
+    return tf.data.Dataset.from_tensors(({"x": FOUR}, FOUR))
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+def test_a_penalty_on_the_rows_is_the_whole_batchs(estimator, tmp_path, name):
+    def model_fn(features, labels, mode, params):
+        y = features["x"] * v1.get_variable("w", [], initializer=v1.ones_initializer)
+        sgd, penalty = v1.train.GradientDescentOptimizer(0.1), PENALTIES[name]
+        return eh.RegressionHead().create_tpu_estimator_spec(
+            {}, mode, y, labels, sgd, regularization_losses=[penalty(y, params["batch_size"])]
+        )
+
+    w = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        penalty = PENALTIES[name](w * FOUR, 4)
+    w.assign_sub(0.1 * tape.gradient(penalty, w))  # The head's own loss is 0.
+    job = estimator(model_fn, tmp_path, size=4).train(four_rows)
+    assert_close(weights(job), w)
+    assert_close(job.evaluate(four_rows)["regularization_loss"], PENALTIES[name](w * FOUR, 4))
+
+
+@pytest.mark.keras_3
+@pytest.mark.parametrize(("shards", "expected"), [(1, 1.814), (2, 0.998)])
+def test_shards_add_up_the_gradients_of_an_id_before_the_optimizer_squares_them(
+    estimator, tmp_path, shards, expected
+):
+    def model_fn(features, labels, mode):
+        table = v1.get_variable("w", [2, 1], initializer=v1.zeros_initializer)
+        y = tf.gather(table, tf.zeros(features["x"].shape[:1], tf.int32))
+        adagrad = tf.keras.optimizers.Adagrad(1.0)
+        return eh.RegressionHead().create_tpu_estimator_spec({}, mode, y, labels, adagrad)
+
+    job = estimator(model_fn, tmp_path, shards, size=4).train(four_rows)
+    assert_close(weights(job), [[expected], [0]], 1e-3)
+
+
+@pytest.mark.tf_keras
+@pytest.mark.parametrize(
+    "optimizer", [lambda: v1.train.AdagradOptimizer(0.1), lambda: tf.keras.optimizers.Adam(0.1)]
+)
+def test_one_shard_trains_a_table_as_no_shards_do(estimator, tmp_path, optimizer):
+    def model_fn(features, labels, mode):
+        table = v1.get_variable("w", [3, 1], initializer=v1.ones_initializer)
+        y = tf.gather(table, tf.cast(features["x"][:, 0] > 0, tf.int32))
+        return eh.RegressionHead().create_tpu_estimator_spec({}, mode, y, labels, optimizer)
+
+    jobs = [estimator(model_fn, tmp_path / str(n), n).train(input_fn, steps=3) for n in (1, None)]
+    assert_close(*map(variables, jobs))
+
+
+def recurrent(y):
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    return tf.keras.layers.LSTM(1, **ones)(tf.stack([y, -y, y], 1))
+
+
+DIFFERENTIATED = {
+    "cond": lambda y: tf.cond(v1.train.get_global_step() < 2, lambda: tf.tanh(y), lambda: y * y),
+    "scan": lambda y: tf.scan(lambda total, row: tf.tanh(total + row), tf.stack([y, y, y]))[-1],
+    "map_fn": lambda y: tf.map_fn(tf.tanh, y),
+    "lstm": recurrent,
+    "slice": lambda y: tf.slice(tf.concat([y, y * y], 1), [0, 1], [-1, 1]),
+}
+
+
+@pytest.mark.tf_keras
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+@pytest.mark.parametrize(
+    ("engine", "options"),
+    [pytest.param("jax", {}, marks=pytest.mark.jax), ("session", {"jit_compile": True})],
+)
+def test_branches_and_loops_compile_with_their_gradients(engine, tmp_path, options, name):
+    def model_fn(features, labels, mode):
+        y, sgd = DIFFERENTIATED[name](programs.line(features)), tf.keras.optimizers.SGD(0.1)
+        return eh.RegressionHead().create_tpu_estimator_spec({}, mode, y, labels, sgd)
+
+    seeded = {"tf_random_seed": 1}
+    sharded = programs.estimator(
+        model_fn, tmp_path / "sharded", engine=engine, config=seeded, **options
+    )
+    plain = programs.estimator(model_fn, tmp_path / "plain", None, config=seeded)
+    assert_close(*(variables(job.train(input_fn, steps=4)) for job in (sharded, plain)))
+
+
+class HalveTheWeights(v1.train.SessionRunHook):
+    def begin(self):
+        (w,) = v1.trainable_variables()
+        self._halve, self.seen = w.assign(w / 2), []
+
+    def after_run(self, run_context, run_values):
+        self.seen.append(run_context.session.make_callable("w/Read/ReadVariableOp:0")())
+        run_context.session.run(self._halve)
+
+
+def test_hooks_read_and_write_variables_between_loops(estimator, tmp_path):
+    model_fn = with_a_head(lambda: v1.train.GradientDescentOptimizer(0.1))
+    job = estimator(model_fn, tmp_path, iterations=2).train(
+        input_fn, [hook := HalveTheWeights()], 4
+    )
+    w, seen = np.ones((2, 1)), []
+    for step, (x, y) in enumerate(zip(np.split(X[:32], 4), np.split(Y[:32], 4), strict=True)):
+        w = w - 0.1 * 2 * x.T @ (x @ w - y) / 8
+        seen, w = ([*seen, w], w / 2) if step % 2 else (seen, w)
+    assert_close(hook.seen, seen)
+    assert_close(weights(job), w)
+
+
+def test_the_position_of_the_input_is_that_of_the_last_step(estimator, tmp_path):
+    job = estimator(hand_written(), tmp_path, iterations=4)
+    for _ in range(2):
+        job.train(input_fn, [eh.CheckpointInputPipelineHook(job)], steps=5)
+    assert_close(weights(job), descend(range(10)))
+
+
+def test_an_input_may_be_tensors_and_have_features_that_no_shard_uses(estimator, tmp_path):
+    def tensors(params):
+        features, labels = v1.data.make_one_shot_iterator(input_fn(params)).get_next()
+        return {**features, "id": tf.as_string(labels)}, labels
+
+    job = estimator(hand_written(), tmp_path).train(tensors, steps=4)
+    assert_close(weights(job), descend(range(4)))
+    assert_close(job.evaluate(tensors, 2)["loss"], np.mean((X[:16] @ weights(job) - Y[:16]) ** 2))
+
+
+@pytest.mark.no_estimator
+def test_a_host_call_writes_contrib_summaries(estimator, tmp_path):
+    summary = eh.contrib.summary
+
+    def write(steps, losses):
+        with summary.create_file_writer(str(tmp_path / "logs")).as_default():
+            with summary.record_summaries_every_n_global_steps(2, steps[0]):
+                summary.scalar("loss", tf.reduce_mean(losses), step=steps[0])
+            return summary.all_summary_ops()
+
+    def model_fn(features, labels, mode, params):
+        step = tf.reshape(v1.train.get_global_step(), [1])
+        with tf.control_dependencies([step]):
+            spec = hand_written()(features, labels, mode, params)
+        return spec._replace(host_call=(write, [step, spec.loss[None]]))
+
+    estimator(model_fn, tmp_path).train(input_fn, steps=5)
+    (file,) = (tmp_path / "logs").iterdir()
+    events = [event for event in v1.train.summary_iterator(str(file)) if event.summary.value]
+    expected = {
+        step: np.mean((X[rows] @ descend(range(step)) - Y[rows]) ** 2)
+        for step in (0, 2, 4)
+        for rows in programs.rows_in_turn(step, 1)
+    }
+    assert_close({event.step: event.summary.value[0].simple_value for event in events}, expected)

@@ -1,4 +1,4 @@
-"""Runs the shards of a TPU job as towers, on this machine's GPUs or CPUs.
+"""Runs the shards of a TPU job in TensorFlow's session, as towers on this machine's GPUs or CPUs.
 
 On a TPU each core has its own copy of the variables, and the first core's is the one that is kept.
 Here the first tower, the lead, runs the whole step on the real variables. The other towers follow:
@@ -6,6 +6,7 @@ they compute only what they send to the host and what they add to the sums. If t
 write, it goes to a private copy of the variable, which lasts for one step.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -20,19 +21,21 @@ from estimator_heads.replicated import split
 from estimator_heads.replicated.tower import Tower, Towers
 from estimator_heads.runner import sessions
 from estimator_heads.specs.modes import Reduction
+from estimator_heads.tpu import loop
 from estimator_heads.tpu.config import RunConfig
+from estimator_heads.tpu.feeding import Batch
+from estimator_heads.tpu.host_call import HostStep
 from estimator_heads.tpu.recording import Copy, Recording
-from estimator_heads.tpu.shard import Shard
+from estimator_heads.tpu.shard import ByShard, Shard
 from estimator_heads.type_aliases import Hook
 
 
 @dataclasses.dataclass(frozen=True)
-class LocalDevices:
-    """A shard on each of `devices`. The first also holds the variables."""
+class SessionEngine:
+    """An `Engine` with a shard on each of `devices`. The first also holds the variables."""
 
     devices: Sequence[str]
     jit_compile: bool = False
-    host = placement.HOST
 
     def __post_init__(self) -> None:
         placement.warn_of_missing_gpus("TPUEstimator", self.devices)
@@ -40,6 +43,10 @@ class LocalDevices:
     @property
     def count(self) -> int:
         return len(self.devices)
+
+    @property
+    def variable_device(self) -> str:
+        return self.devices[0]
 
     def session_settings(self, config: RunConfig) -> RunConfig:
         """The config for a session on this machine, with as many CPUs as the devices name."""
@@ -49,16 +56,38 @@ class LocalDevices:
         proto.device_count["CPU"] = max([proto.device_count.get("CPU", 1), *needed])
         return config.on_this_machine().replace(session_config=proto)
 
-    @property
-    def variable_device(self) -> str:
-        return self.devices[0]
+    def building(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
-    def hooks(self) -> list[Hook]:
-        return []
+    def sum(self, value: tf.Tensor, groups: cross_shard.Groups) -> tf.Tensor:
+        return cross_shard.marked_sum(value, groups)
 
-    def run(
-        self, shard: Shard, batches: Sequence[Sequence[tf.Tensor]]
-    ) -> tuple[list[list[tf.Tensor]], tf.Operation]:
+    def step(self, shard: Shard, batches: Sequence[Batch]) -> tuple[ByShard, list[Hook]]:
+        sent, writes = self._towers(shard, [batch.model_inputs for batch in batches])
+        # Even a model that uses no feature must read its batch, or the input would never end.
+        read = tf.nest.flatten([batch.model_inputs for batch in batches])
+        with tf.device(placement.HOST), tf.control_dependencies([writes, *read]):
+            return tf.nest.map_structure(tf.identity, sent), []
+
+    def loop(
+        self, shard: Shard, batches: Sequence[Batch], host: HostStep | None, length: loop.LoopLength
+    ) -> tuple[tf.Tensor, list[Hook]]:
+        inputs = [batch.model_inputs for batch in batches]
+        reading = Recording([], tf.nest.flatten(inputs))
+
+        def step(steps_so_far: tf.Tensor) -> tf.Tensor:
+            with tf.device(placement.HOST):
+                read = reading.replay_after(steps_so_far)
+            sent, writes = self._towers(shard, tf.nest.map_structure(read.__getitem__, inputs))
+            with tf.device(placement.HOST):
+                hosted = [] if host is None else [_call_the_host(host, shard, sent, steps_so_far)]
+                loss = shard.mean_loss(sent)
+                with tf.control_dependencies([writes, *hosted]):
+                    return tf.identity(loss)
+
+        return loop.repeated(step, length.times), []
+
+    def _towers(self, shard: Shard, batches: ByShard) -> tuple[ByShard, tf.Operation]:
         """Builds a step. Returns what each shard sends, and an op that makes the writes."""
         _check_kernels(shard.recording)
         sums = [op for op in shard.recording.ops if cross_shard.is_a_sum(op)]
@@ -71,15 +100,16 @@ class LocalDevices:
             for index in reversed(range(self.count)):
                 with (tower := Tower(towers, index, self.devices[index])).building():
                     edit = functools.partial(self._edit, index)
-                    copies.insert(0, recordings[index].replay(batches[index], edit, handles[index]))
-                    _connect_stand_ins(tower, copies[0])
-            if self.count > 1:
-                _hold_back_writes(copies, following, [*shard.sent, *(op.inputs[0] for op in sums)])
+                    inputs = [*batches[index], tf.constant(index)]
+                    copies.insert(0, recordings[index].replay(inputs, edit, handles[index]))
+                    _connect_sums(tower, copies[0])
+            results = [*shard.sent, *(op.inputs[0] for op in sums)]
+            _hold_back_writes(copies, batches, following, results)
         writes = tf.group([copies[0][op] for op in shard.effects])
         return [[each[tensor] for tensor in shard.sent] for each in copies], writes
 
     def _handles(
-        self, whole: Recording, following: Recording, batches: Sequence[Sequence[tf.Tensor]]
+        self, whole: Recording, following: Recording, batches: ByShard
     ) -> list[list[tf.Tensor]]:
         """For each tower, what it uses in the place of its recording's `shared`."""
         written = {variable for op in following.ops for variable in graphs.written_variables(op)}
@@ -100,6 +130,21 @@ class LocalDevices:
             node.attr["_XlaScope"].s = f"shard_{index}".encode()
 
 
+def _call_the_host(
+    host: HostStep, shard: Shard, sent: ByShard, steps_so_far: tf.Tensor
+) -> tf.Operation:
+    recording = Recording(host.placeholders, [host.op])
+
+    def call() -> tf.Tensor:
+        joined = [shard.joined(tensor, sent) for tensor in host.tensors]
+        return graphs.after(tf.constant(True), [recording.replay(joined)[host.op]])
+
+    if host.every == 1:
+        return call().op
+    is_due = tf.equal(steps_so_far % host.every, 0)
+    return graph_internals.branch_with_bodies(is_due, call, lambda: tf.constant(False)).op
+
+
 def _check_kernels(recording: Recording) -> None:
     for op in recording.ops:
         is_a_tpus = "TPU" in op.type or op.type.startswith(("AllToAll", "CollectivePermute", "Xla"))
@@ -107,7 +152,7 @@ def _check_kernels(recording: Recording) -> None:
             raise ValueError(f"TPUEstimator: only a TPU can run {op.name!r} ({op.type}).")
 
 
-def _as_equal_parts(batches: Sequence[Sequence[tf.Tensor]]) -> list[split.Shard]:
+def _as_equal_parts(batches: ByShard) -> list[split.Shard]:
     """Towers use the row counts only to merge a loss, which shards do by their own sums."""
     return [
         split.Shard(batch, rows=1, fraction=1 / len(batches), has_rows=None, tensors=list(batch))
@@ -124,12 +169,10 @@ def _private_copy(variable: tf.Operation) -> tf.Tensor:
         return tf.identity(handle)
 
 
-def _connect_stand_ins(tower: Tower, copy: Copy) -> None:
-    """Gives each its value. The lead, which is built last, adds up the sums."""
-    for op in copy.ops.values():
-        if cross_shard.is_the_index(op):
-            graph_internals.rewire(op, 0, tf.constant(tower.index))
-        elif cross_shard.is_a_sum(op) and (by_tower := tower.exchange("sum", op)):
+def _connect_sums(tower: Tower, copy: Copy) -> None:
+    """The lead, which is built last, adds up each sum and gives it to all the towers."""
+    for op in filter(cross_shard.is_a_sum, copy.ops.values()):
+        if by_tower := tower.exchange("sum", op):
             for group in cross_shard.groups_of(op):
                 with tower.towers.merging():
                     total = tf.add_n([by_tower[index].inputs[0] for index in group])
@@ -138,13 +181,22 @@ def _connect_stand_ins(tower: Tower, copy: Copy) -> None:
 
 
 def _hold_back_writes(
-    copies: Sequence[Copy], following: Recording, results: Sequence[tf.Tensor]
+    copies: Sequence[Copy], batches: ByShard, following: Recording, results: Sequence[tf.Tensor]
 ) -> None:
-    """Has the writes that only the lead makes wait until the others have their `results`."""
+    """Has the lead's writes wait for the step to be sure to run, and for the others to be done.
+
+    A step does not run if the input ends, or in the pass in which a loop finds that it is over.
+    The others are done when they have their `results`.
+    """
     lead, *followers = copies
+    has_begun = tf.group(tf.nest.flatten(batches))
     with tf.control_dependencies([each[tensor] for each in followers for tensor in results]):
         # Unlike a group, this also runs if a result is in a v1 branch that is not taken.
-        finished = tf.raw_ops.ControlTrigger()
-    for op in lead.ops.keys() - following.ops:
+        others_are_done = tf.raw_ops.ControlTrigger()
+    followed = set(following.ops)
+    for op, copy in lead.ops.items():
         if graphs.written_handles(op) and not graph_internals.is_in_a_v1_loop(op):
-            graph_internals.add_control_input(lead[op], finished)
+            gate = graphs.gate_of(copy) if op.type in graphs.CALLS else copy
+            graph_internals.add_control_input(gate, has_begun)
+            if followers and op not in followed:
+                graph_internals.add_control_input(gate, others_are_done)
