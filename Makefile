@@ -26,7 +26,8 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 # The slow tests that run whole programs, as processes.
-JOBS := tests/legacy/test_launcher.py tests/runner/test_clusters.py tests/runner/test_interruptions.py
+JOBS := tests/legacy/test_launcher.py tests/runner/test_clusters.py tests/runner/test_interruptions.py \
+	tests/tpu/test_processes.py
 
 .PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
 
@@ -43,7 +44,7 @@ test: $(BOTH)
 	@$(SIDE_BY_SIDE) test-current test-estimator
 
 test-stacks: $(CURRENT)/.ready
-	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-tpu test-beside-cpu
+	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-beside-cpu
 
 test-jobs: $(BOTH)
 	@$(SIDE_BY_SIDE) MARKS=slow ARGS="$(JOBS)" test-current test-estimator
@@ -71,7 +72,7 @@ test-oldest: $(OLDEST)/.ready
 
 test-tpu: $(CURRENT)/.ready $(COMPILER)/.chips
 	@grep -q v5e $(COMPILER)/.chips || echo "libtpu could not be installed here, so NOTHING IS COMPILED FOR A TPU. The same programs go through JAX's compiler for the CPU."
-	$(WITH_COMPILER) $(CURRENT)/bin/python $(PYTEST) -m compiler tests/tpu
+	$(WITH_COMPILER) $(CURRENT)/bin/python $(PYTEST) -m slow tests/tpu/test_compiler.py
 
 # Run outside the checkout, so that the example uses what was installed.
 test-beside-cpu: $(BESIDE_CPU)/.ready
@@ -88,9 +89,9 @@ lint: $(CURRENT)/.ready
 reference: $(CURRENT)/.ready
 	$(CURRENT)/bin/python docs/reference.py > docs/reference.md
 
-bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready $(COMPILER)/.chips
+bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
 	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)
-	@$(WITH_COMPILER) $(CURRENT)/bin/python -m benchmarks $(ARGS)
+	@ESTIMATOR_STACK_PYTHON=$(abspath $(ESTIMATOR))/bin/python $(CURRENT)/bin/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(DEMO) $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(COMPILER) .build *.egg-info
@@ -104,7 +105,7 @@ $(DEMO)/.ready: setup.py
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
 	@$(PYTHON) -m venv $(CURRENT)
-	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,tf-keras]"
+	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,tf-keras,jax]"
 	@touch $@
 
 $(ESTIMATOR)/.ready: setup.py

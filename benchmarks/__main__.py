@@ -3,6 +3,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads this as it loads.
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
 
 import statistics
 
@@ -13,6 +14,7 @@ from benchmarks import (
     canned,
     embeddings,
     jobs,
+    lowered_jobs,
     many_tasks,
     one_head,
     ranking,
@@ -21,7 +23,7 @@ from benchmarks import (
     training,
     xla,
 )
-from benchmarks.race import FLOOR, OURS, spread
+from benchmarks.race import FLOOR, HAS_ESTIMATOR, OURS, spread
 
 CHART = flags.DEFINE_string("chart", None, "Where to write an SVG chart of the speed-ups.")
 RACES = [
@@ -40,15 +42,16 @@ RACES = [
     training.towers,
     shards.tpu_loop,
     shards.tpu_shards,
+    shards.jax_loop,
+    shards.jax_models,
     xla.compiled_loss,
     canned.wide_and_deep,
     ranking.sampled_softmax,
     ranking.slices,
     ranking.grouped_auc,
 ]
-REPORTS = {"scaling": scaling.report} | (
-    {"compiler": xla.report} if "TPU_CHIPS" in os.environ else {}
-)
+REPORTS = {"scaling": scaling.report, "traffic": lowered_jobs.report, "compiler": xla.report}
+NEED_JAX = {"jax_loop", "jax_models", "traffic", "compiler"}
 
 
 def _cell(times):
@@ -85,6 +88,7 @@ def main(arguments):
     chosen = arguments[1:] or names
     if not set(chosen) <= set(names):
         raise app.UsageError(f"Choose among {names}, got {chosen}.")
+    chosen = [name for name in chosen if not (HAS_ESTIMATOR and name in NEED_JAX)]
     print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores\n")
     print("| Work | Ours | Floor | Peer | Speed-up | Goal |\n|---|---|---|---|---|---|")
     races = (race for races in RACES if races.__name__ in chosen for race in races())

@@ -140,8 +140,9 @@ def compiled_loss():
 
 
 def report():
-    """The lines of a table of what the compiler for the first of `TPU_CHIPS` says."""
-    chip = os.environ["TPU_CHIPS"].split()[0]
+    """The lines of a table of what the compiler for the CPU, or for `TPU_CHIPS`, says."""
+    os.environ.setdefault("ESTIMATOR_HEADS_TPU_PYTHON", sys.executable)
+    chip = os.environ.get("TPU_CHIPS", "cpu").split()[0]
     yield f"| Compiled for the {chip}: MB moved, MB of scratch, scatters | Ours | Floor | Keras |"
     yield "|---|---|---|---|"
     for work in works():
