@@ -28,13 +28,13 @@ class Divergence(NamedTuple):
     Attributes:
         variables: Those that may end up different in each shard.
         from_own_rows: Those of them that are written from a shard's own rows.
-        is_visible: Whether any of them affects what a shard sums or sends in the next step.
+        affects_results: Whether any of them affects what a shard sums or sends in the next step.
         sums_in_branches: The names of the sums that some shards may skip, while others wait.
     """
 
     variables: list[int]
     from_own_rows: list[int]
-    is_visible: bool
+    affects_results: bool
     sums_in_branches: list[str]
 
 
@@ -54,7 +54,7 @@ def find(step: LoweredStep, body: ir.Block) -> Divergence:
     return Divergence(
         variables,
         from_own_rows=[i for i, sources in enumerate(written) if sources & rows],
-        is_visible=bool(diverging & _union([flow.summed, *sent, *flow.conditions.values()])),
+        affects_results=bool(diverging & _union([flow.summed, *sent, *flow.conditions.values()])),
         sums_in_branches=[name for name, each in flow.conditions.items() if each & (_INDEX | rows)],
     )
 

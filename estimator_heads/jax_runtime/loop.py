@@ -83,7 +83,7 @@ def _run_a_chunk(
         batch = [jax.lax.dynamic_index_in_dim(each, done, keepdims=False) for each in batches]
         own_key = noise.folded(key, before[0], repeats, index)
         sent, after = module(index, batch, fed, before, own_key)
-        if module.divergence.is_visible:
+        if module.divergence.affects_results:
             after = _as_in_the_first_shard(after, diverging, index)
         if is_training:
             loss = jax.lax.pmean(sent[0].astype(jnp.float32).reshape(()), AXIS)
@@ -97,7 +97,7 @@ def _run_a_chunk(
     rows = [jnp.zeros([chunk_length, *each.shape], each.dtype) for each in module.sent[first_sent:]]
     start = Progress(jnp.int32(0), jnp.float32(0), rows)
     state, progress = jax.lax.while_loop(goes_on, step, (state, start))
-    if not module.divergence.is_visible:  # Batch norm's statistics, say, can wait until now.
+    if not module.divergence.affects_results:  # Batch norm's statistics, say, can wait until now.
         state = state._replace(variables=_as_in_the_first_shard(state.variables, diverging, index))
     return state, progress
 

@@ -23,6 +23,9 @@ class Module:
         batch: The shapes and types of a shard's batch. `fed`, `state` and `sent` are alike.
         unfixed_results: The positions of the `sent` tensors whose size depends on the data.
         has_unfixed_shapes: Whether the size of any value inside it does.
+        windows_on_unfixed: The names of the ops that slide a window over such a value. JAX's XLA
+            gets those wrong, or crashes on them.
+        slices_of_unfixed: Those of the ops that drop the first entries of such an axis.
         divergence: How the shards part ways.
     """
 
@@ -44,6 +47,10 @@ class Module:
             self.unfixed_results = [i for i, each in enumerate(sent) if _is_unfixed(each)]
             resizing = [op for op in editing.nested_ops(body) if op.name == _SETS_A_SIZE]
             self.has_unfixed_shapes = any(_is_unfixed(op.result) for op in resizing)
+            unfixed = [op for op in editing.nested_ops(body) if any(map(_is_unfixed, op.operands))]
+            name = editing.tensorflow_name
+            self.windows_on_unfixed = [name(op) for op in unfixed if _has_a_window(op)]
+            self.slices_of_unfixed = [name(op) for op in unfixed if _starts_within_unfixed(op)]
             self.divergence = divergence.find(step, body)
 
     def __call__(
@@ -66,7 +73,7 @@ class Module:
         for number, op in enumerate(editing.nested_ops(body), 1):
             if op.name == "mhlo.copy":  # StableHLO has no such op, and needs none.
                 editing.replace(op, list(op.operands))
-            elif op.name == "stablehlo.convolution" and is_for_a_cpu and not _is_unfixed(op.result):
+            elif op.name == "stablehlo.convolution" and is_for_a_cpu:
                 convolutions.put_features_last(op)
             elif op.name == "stablehlo.all_reduce":
                 # TensorFlow sums over replicas, while `shard_map` makes partitions of one replica.
@@ -76,7 +83,7 @@ class Module:
         key = body.add_argument(tensor_types.type_of(noise.KEY), main.location)
         signature = ir.FunctionType.get(body.arguments.types, main.type.results)
         main.attributes["function_type"] = ir.TypeAttr.get(signature)
-        noise.Rekeying(module, self.step.same_noise_as).rekey(body, key)
+        noise.Rekeying(module, self.step.same_noise_as, is_for_a_cpu).rekey(body, key)
         return module
 
 
@@ -86,7 +93,20 @@ def _main(module: ir.Module) -> func.FuncOp:
 
 def _is_unfixed(value: ir.Value) -> bool:
     """Whether its size has only a bound, like that of what `tf.boolean_mask` gives."""
-    return not ir.RankedTensorType(value.type).has_static_shape
+    return isinstance(value.type, ir.RankedTensorType) and not value.type.has_static_shape
+
+
+def _has_a_window(op: ir.Operation) -> bool:
+    if op.name == "stablehlo.custom_call":
+        return "Convolution" in str(op.attributes["call_target_name"])
+    return op.name.partition(".")[2] in ("reduce_window", "select_and_scatter", "convolution")
+
+
+def _starts_within_unfixed(op: ir.Operation) -> bool:
+    if op.name != "stablehlo.slice":
+        return False
+    is_unfixed = ir.RankedTensorType(op.operands[0].type).is_dynamic_dim
+    return any(start and is_unfixed(i) for i, start in enumerate(op.attributes["start_indices"]))
 
 
 def _result_types(*arguments: object, module: Module) -> list[jax.core.ShapedArray]:

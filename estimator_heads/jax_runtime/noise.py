@@ -5,6 +5,7 @@ TensorFlow lowers them all to `stablehlo.rng`, which takes no seed. Each becomes
 """
 
 import collections
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 
@@ -40,7 +41,10 @@ class Rekeying:
         same_noise_as: As in `LoweredStep`.
     """
 
-    def __init__(self, module: ir.Module, same_noise_as: Mapping[str, str]) -> None:
+    def __init__(
+        self, module: ir.Module, same_noise_as: Mapping[str, str], is_for_a_cpu: bool
+    ) -> None:
+        self._is_for_a_cpu = is_for_a_cpu
         self._module, self._same_noise_as = module, same_noise_as
         self._draws_by_name: collections.Counter[str] = collections.Counter()
         self._functions: dict[object, str] = {}
@@ -65,7 +69,9 @@ class Rekeying:
         with ir.InsertionPoint(op):
             number = mlir.ir_constant(np.uint32(zlib.crc32(stream.encode())))
             arguments = [op.operands[0], op.operands[1], key, number, *turns]
-            function = self._function(_sampler(result, is_normal), arguments, (result, is_normal))
+            sample = _sampler(result, is_normal)
+            sample = _unfused(sample) if self._is_for_a_cpu else sample
+            function = self._function(sample, arguments, (result, is_normal))
             editing.replace(op, func.CallOp([op.result.type], function, arguments).results)
 
     def _function(
@@ -90,10 +96,24 @@ def _sampler(result: jax.ShapeDtypeStruct, is_normal: bool) -> Callable[..., jax
         if is_normal:
             return a + b * jax.random.normal(own, result.shape, result.dtype)
         if np.issubdtype(result.dtype, np.integer):
-            return jax.random.randint(own, result.shape, a, b, result.dtype)
+            # The range may wrap around: a shuffle asks for all integers as those from 0 to -1.
+            unsigned = np.dtype(f"uint{8 * result.dtype.itemsize}")
+            span = (b - a).astype(unsigned)
+            return a + jax.random.randint(own, result.shape, 0, span, unsigned).astype(result.dtype)
         return jax.random.uniform(own, result.shape, result.dtype, a, b)
 
     return sample
+
+
+def _unfused(sample: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Fused into an argmax, a draw takes minutes to compile for a CPU. A branch prevents that."""
+
+    def in_a_branch(a: jax.Array, b: jax.Array, key: jax.Array, *numbers: jax.Array) -> jax.Array:
+        # The branches draw the same, but XLA cannot tell which of them will run.
+        draw = functools.partial(sample, a, b, key, *numbers)
+        return jax.lax.cond(key[0] > 0, draw, draw)
+
+    return in_a_branch
 
 
 def _draws(block: ir.Block) -> bool:

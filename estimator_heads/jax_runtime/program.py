@@ -76,7 +76,7 @@ class Program:
         return self
 
     def export(self, platforms: Sequence[str]) -> jax.export.Exported:
-        """The program for devices that need not be here. JAX refuses what they could not run."""
+        """The program for devices that need not be here. It shows that they could run it."""
         with self._settings():
             return jax.export.export(self._function, platforms=platforms)(*self._argument_types())
 

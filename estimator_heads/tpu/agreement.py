@@ -40,7 +40,8 @@ def check_shards_agree(step: Recording) -> None:
             raise ProgramError(
                 "no-gradient-sync",
                 f"training reads {variable.name!r}, which would hold the first shard's rows only.",
-                "Call cross_replica_sum on what goes into it, such as gradients to accumulate.",
+                "Call cross_replica_sum on what goes into it, such as gradients to accumulate. Put "
+                "a loss scale's optimizer inside the CrossShardOptimizer.",
             )
 
 

@@ -11,7 +11,7 @@ from estimator_heads.compat import graph_internals
 from estimator_heads.distribute.cross_shard import Groups
 from estimator_heads.replicated.devices import HOST
 from estimator_heads.tpu.feeding import Batch
-from estimator_heads.tpu.findings import ProgramError
+from estimator_heads.tpu.findings import ProgramError, described
 from estimator_heads.tpu.host_call import HostStep
 from estimator_heads.tpu.loop import LoopLength
 from estimator_heads.tpu.shard import ByShard, Shard
@@ -62,5 +62,5 @@ class BuildsForXla:
 
     def sum(self, value: tf.Tensor, groups: Groups) -> tf.Tensor:
         if value.dtype == tf.float64:
-            raise ProgramError("float64", f"XLA cannot sum {value.name} across shards.")
+            raise ProgramError("float64", f"XLA cannot sum {described(value.op)} across shards.")
         return compat.xla_sum(value, groups)

@@ -11,8 +11,10 @@ REMEDIES = {
     "strings": "XLA has no strings. Do this in the input_fn, for labels with head.encode_labels.",
     "lookup-table": "XLA has no tables. Look the values up in the input_fn.",
     "float64": "A TPU has no float64. Compute in float32 or bfloat16.",
-    "summary": "A shard writes no summaries. Use a host_call, as a head's summary_dir= makes.",
-    "no-xla-kernel": "XLA cannot compile this op. Move it to the input_fn or a host function.",
+    "summary": "A shard writes no summaries and prints nothing. Use a host_call, as a head's "
+    "summary_dir= makes.",
+    "no-xla-kernel": "XLA cannot compile this op. Move it to the input_fn or a host function. If "
+    'it is a gradient or uses a variable, compute that in another way, or pass engine="session".',
     "variable-in-loop": "Make variables with get_variable or a layer, and metrics in eval_metrics.",
     "outfeed-dtype": "Send the host only float32, bfloat16, integers and booleans.",
     "outfeed-shape": "Give predictions and host tensors a fixed shape, by padding if need be.",
@@ -23,7 +25,8 @@ REMEDIES = {
     "nothing-trained": "The train_op updates no trainable variable. Pass optimizer= to a head: "
     "what a Keras optimizer returns does not train.",
     "compile-error": "Change what the compiler names. Every shape must be known when it compiles, "
-    "and a loop that is differentiated needs maximum_iterations.",
+    "and a loop that is differentiated needs maximum_iterations. A table that is looked up must "
+    "not be partitioned.",
     "out-of-memory": "Use a smaller batch or model, bfloat16, more cores or a larger chip.",
 }
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "estimator_heads")

@@ -1,4 +1,8 @@
-"""The mistakes that show only in a lowered step, where loops and functions hide nothing."""
+"""The mistakes that show only in a lowered step, where loops and functions hide nothing.
+
+`agreement` reads the graph for both engines, and refuses what it can see there. This goes on where
+that had to stop.
+"""
 
 import tensorflow as tf
 
@@ -15,6 +19,15 @@ def checked_module(lowering: Lowering, shards: int) -> Module:
         tensor = lowering.shard.sent[position]
         problem = f"the size of {described(tensor.op)} depends on the data."
         raise ProgramError("outfeed-shape", problem)
+    from_the_end = filter(
+        lambda name: _counts_from_the_end(lowering.op_named(name)), module.slices_of_unfixed
+    )
+    for name in (*module.windows_on_unfixed, *from_the_end):
+        raise ProgramError(
+            "compile-error",
+            f"XLA cannot take {lowering.described(name)}, whose input's size depends on the data.",
+            "Keep every row, and multiply by the mask in place of tf.boolean_mask or tf.where.",
+        )
     if shards == 1:
         return module
     for name in module.divergence.sums_in_branches:
@@ -29,3 +42,9 @@ def checked_module(lowering: Lowering, shards: int) -> Module:
     if module.step.is_training and unsynced:
         agreement.warn_of_unsynced(sorted(op.name for op in unsynced))
     return module
+
+
+def _counts_from_the_end(op: tf.Operation | None) -> bool:
+    """XLA would count from the end of the largest size that the tensor can have."""
+    begin = tf.get_static_value(op.inputs[1]) if op and op.type == "StridedSlice" else None
+    return begin is not None and bool((begin < 0).any())

@@ -79,24 +79,25 @@ class JaxLoop(Hook):  # type: ignore[misc]
     def _run_steps(self, done: int, end: int, fed: Sequence[Array], feeds: Feeds) -> float:
         """Takes the loop from step `done` to step `end`, and returns the last loss."""
         program = self._program
-        wanted = min(program.chunk_length, end - done)
-        steps, chunk = self._read(wanted)
+        length = min(program.chunk_length, end - done)
+        has_more_input, chunk = self._read(length)
         while True:
             progress = program.start(chunk, fed)
             self.state.note_a_step()
-            wanted_next = min(program.chunk_length, end - done - wanted)
-            if wanted_next and steps == wanted:
-                steps, chunk = self._read(wanted_next)
+            next_length = min(program.chunk_length, end - done - length)
+            if next_length and has_more_input:  # The devices are at work meanwhile.
+                has_more_input, chunk = self._read(next_length)
             outcome = program.finish(progress)
             self.state.update_the_session(self._watched)
             self._call_the_host(outcome, done, feeds)
-            if np.isnan(outcome.loss) or (outcome.steps == wanted and not wanted_next):
-                return outcome.loss
-            if outcome.steps < wanted:
+            if outcome.steps < length and not np.isnan(outcome.loss):
                 raise tf.errors.OutOfRangeError(None, None, "The input has ended.")
-            done, wanted = done + wanted, wanted_next
+            if np.isnan(outcome.loss) or not next_length:
+                return outcome.loss
+            done, length = done + length, next_length
 
-    def _read(self, wanted: int) -> tuple[int, Chunk]:
+    def _read(self, wanted: int) -> tuple[bool, Chunk]:
+        """Whether the input had so many steps, and the chunk of those that it had."""
         steps, batches = self._read_own_chunk(wanted)
         if self._broadcasts and self._processes.count > 1:
             steps = int(self._processes.from_first([np.array(steps)])[0])
@@ -105,7 +106,7 @@ class JaxLoop(Hook):  # type: ignore[misc]
         if not self._has_compared_inputs:
             self._has_compared_inputs = True
             self._warn_of_equal_inputs(batches)
-        return steps, self._program.send(batches, steps)
+        return steps == wanted, self._program.send(batches, steps)
 
     def _warn_of_equal_inputs(self, batches: Sequence[Sequence[Array]]) -> None:
         own = np.array([zlib.crc32(each.tobytes()) for each in batches[0]])

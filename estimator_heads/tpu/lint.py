@@ -50,7 +50,7 @@ def fault_kind(op: tf.Operation) -> str | None:
     if op.type in _TPU_RUNTIME_OPS | _DROPPED_BY_XLA:
         return None
     dtypes = {tensor.dtype for tensor in (*op.inputs, *op.outputs)}
-    if "Summary" in op.type:
+    if "Summary" in op.type or op.type in ("PrintV2", "StringFormat"):
         return "summary"
     if "Table" in op.type:
         return "lookup-table"

@@ -77,7 +77,8 @@ class Lowering:
         self, variables: Sequence[tf.Variable], arguments: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
         recording, count = self._recording, len(self._recording.inputs)
-        # XLA takes the variables in the order of their first use, and returns those that changed.
+        # XLA takes variables in the order of their first use, and returns only those that change.
+        # Assigning each to itself first makes both the arguments and the results those of `state`.
         touched = [each.assign(_computed(each), read_value=False) for each in variables]
         with tf.control_dependencies(touched):
             handles = [tf.identity(each.handle) for each in variables]
@@ -113,16 +114,22 @@ class Lowering:
             if not spec.shape.is_fully_defined():
                 raise _refusal("compile-error", tensor.op, "Give it a fixed shape.")
 
+    def described(self, lowered_name: str) -> str:
+        """An op of the lowered step, in terms of the one that the program built."""
+        op = self.op_named(lowered_name)
+        return lowered_name.removeprefix(COPY) if op is None else described(op)
+
+    def op_named(self, lowered_name: str) -> tf.Operation | None:
+        ops = graphs.with_bodies(self._recording.ops)
+        found = [op for op in ops if f"/{lowered_name}".endswith(f"/{op.name}")]
+        return max(found, key=lambda op: len(op.name), default=None)
+
     def explained(self, message: str) -> ProgramError:
         """TensorFlow's error, in terms of the op that the program built."""
-        ops = list(graphs.with_bodies(self._recording.ops))
-        named = [
-            max(found, key=lambda op: len(op.name))
-            for name in re.findall(r"\{\{node (\S+?)\}\}", message)
-            if (found := [op for op in ops if f"/{name}".endswith(f"/{op.name}")])
-        ]
+        names = re.findall(r"\{\{node (\S+?)\}\}", message)
+        named = [op for op in map(self.op_named, names) if op is not None]
         for op in named:
-            if (kind := lint.fault_kind(op)) and kind != "float64":
+            if (kind := lint.fault_kind(op)) and kind != "float64" and op.type != "Placeholder":
                 return _refusal(kind, op)
         reason = message.removeprefix("Failed getting HLO text: '").partition("\n")[0]
         what = described(named[0]) if named else "the step"

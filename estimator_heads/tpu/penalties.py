@@ -52,6 +52,9 @@ class PenaltyMerger(TpuShards):
         self._build_whole, self._mode = build_whole, mode
         self._calls, self._has_warned = itertools.count(), False
 
+    def has_own_rows(self, value: object) -> bool:
+        return not self._sources.isdisjoint(graphs.ancestors(graphs.ops_of(value)))
+
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         call, ops = next(self._calls), graphs.in_data_order(penalty.op, cross_shard.gives_a_sum)
         if penalty.graph.building_function:

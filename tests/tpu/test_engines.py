@@ -710,3 +710,16 @@ def test_a_host_call_writes_contrib_summaries(estimator, tmp_path):
         for rows in programs.rows_in_turn(step, 1)
     }
     assert_close({event.step: event.summary.value[0].simple_value for event in events}, expected)
+
+
+def test_a_synchronized_batch_norm_sees_the_whole_batch(estimator, tmp_path):
+    def model_fn(features, labels, mode):
+        norm = tf.keras.layers.BatchNormalization(synchronized=True, name="norm")
+        y, sgd = (
+            norm(programs.line(features), training=True),
+            v1.train.GradientDescentOptimizer(0.1),
+        )
+        return eh.RegressionHead().create_tpu_estimator_spec({}, mode, y, labels, sgd)
+
+    jobs = [estimator(model_fn, tmp_path / str(shards), shards) for shards in (2, None)]
+    assert_close(*(variables(job.train(input_fn, steps=3)) for job in jobs))

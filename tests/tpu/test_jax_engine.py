@@ -198,6 +198,12 @@ SHAPE = [4, 5000]
         (lambda: tf.random.uniform(SHAPE, 3, 7, tf.int64), 4.5, 1.25**0.5),
         (lambda: tf.random.normal(SHAPE, dtype=tf.bfloat16), 0, 1),
         (lambda: tf.random.categorical(tf.math.log([[0.2, 0.8]] * 4), 5000), 0.8, 0.4),
+        (
+            lambda: tf.random.categorical(tf.zeros([20_000, 8]), 1)[None, :, 0] + [[0]] * 4,
+            3.5,
+            2.29,
+        ),
+        (lambda: tf.random.uniform(SHAPE, -2, 1, tf.int32), -1, (2 / 3) ** 0.5),
     ],
 )
 def test_noise_has_its_distribution(tmp_path, draw, mean, deviation):
@@ -337,6 +343,23 @@ def sized_by_the_data(y):
     return y + tf.reduce_sum(tf.random.uniform([tf.cast(y[0, 0], tf.int32)]))
 
 
+def windowed_by_the_data(y):
+    return y + tf.reduce_sum(tf.cumsum(tf.boolean_mask(y, y > 0)))
+
+
+def convolved_by_the_data(y):
+    kept = tf.stop_gradient(tf.boolean_mask(y, y > 0))[None, :, None]
+    return y + tf.reduce_sum(tf.nn.conv1d(kept, tf.ones([2, 1, 1]), 1, "SAME"))
+
+
+def last_of_the_data(y):
+    return y + tf.stop_gradient(tf.boolean_mask(y, y > 0))[-1]
+
+
+def unbounded(y):
+    return tf.while_loop(lambda y: y[0, 0] < 9, lambda y: [y * y + 2], [y])[0]
+
+
 def summed_by_some(y):
     return tf.cond(y[0, 0] > 0, lambda: centered(y), lambda: y)
 
@@ -349,6 +372,10 @@ def summed_by_some(y):
         (through_python_in_a_loop, "no-xla-kernel", r"PyFunc\), built at LINE.*Move it"),
         (through_strings, "strings", r"String\w*\), built at LINE.*XLA has no strings"),
         (sized_by_the_data, "compile-error", r"RandomUniform\), built at LINE.*compile-time const"),
+        (windowed_by_the_data, "compile-error", r"Cumsum\), built at LINE.*multiply by the mask"),
+        (convolved_by_the_data, "compile-error", r"Conv2D\), built at LINE.*multiply by the mask"),
+        (last_of_the_data, "compile-error", r"StridedSlice\), built at LINE.*by the mask"),
+        (unbounded, "compile-error", "needs maximum_iterations"),
         (summed_by_some, "compile-error", "only some of them may take.*from a cross_replica_sum"),
     ],
 )
@@ -398,3 +425,9 @@ def test_convolutions_train_as_without_shards_with_their_features_last(tmp_path,
     assert_close(*(variables(job.train(input_fn, steps=3)) for job in jobs))
     orders = re.findall(r"dim_numbers = (.*?), window", compiled[0].export(["cpu"]).mlir_module())
     assert set(orders) == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
+
+
+def test_a_shuffle_permutes(tmp_path):
+    orders = drawn(tmp_path, lambda: tf.stack([tf.random.shuffle(tf.range(30)) for _ in range(4)]))
+    assert (np.sort(orders) == np.arange(30)).all()
+    assert len(set(map(tuple, orders))) == 8
