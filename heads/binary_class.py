@@ -40,6 +40,7 @@ class BinaryClassHead(Classifier):
         auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
         label_smoothing: Moves the labels this share of the way to one half, for the loss only.
         class_weights: Factors of the loss for the negative and the positive class.
+        ignore_label: A label, such as -100, whose rows count for nothing in the loss and metrics.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
@@ -60,6 +61,7 @@ class BinaryClassHead(Classifier):
         auc_thresholds: int | None = None,
         label_smoothing: float = 0.0,
         class_weights: Sequence[float] | None = None,
+        ignore_label: int | str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -74,6 +76,7 @@ class BinaryClassHead(Classifier):
             loss_fn=loss_fn,
             label_smoothing=label_smoothing,
             class_weights=class_weights,
+            ignore_label=ignore_label,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,

@@ -57,6 +57,7 @@ class LogisticRegressionHead(RegressionHead):
         has_own_loss = loss_fn is not None or self.unreduced_loss is not sigmoid.cross_entropy
         if link is not tf.sigmoid and not has_own_loss:
             loss_fn = functools.partial(_cross_entropy_through, link)
+        self._applies_an_activation = link is tf.sigmoid
         super().__init__(
             inverse_link_fn=link,
             weight_column=weight_column,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads.heads.core import arguments, softmax, tensors
+from estimator_heads.heads.core import arguments, masks, softmax, tensors
 from estimator_heads.heads.core.aliases import LossFunction, Predictions, WeightColumn, WordsOrFile
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.classifier import Classifier
@@ -34,6 +34,7 @@ class MultiClassHead(Classifier):
             `top_k_classes` and `top_k_probabilities`, and nothing as wide as the logits.
         label_smoothing: Moves the labels this share of the way to uniform, for the loss only.
         class_weights: A factor of the loss for each class.
+        ignore_label: A label, such as -100, whose rows count for nothing in the loss and metrics.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
@@ -54,6 +55,7 @@ class MultiClassHead(Classifier):
         top_k: int | None = None,
         label_smoothing: float = 0.0,
         class_weights: Sequence[float] | None = None,
+        ignore_label: int | str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -68,6 +70,7 @@ class MultiClassHead(Classifier):
             loss_fn=loss_fn,
             label_smoothing=label_smoothing,
             class_weights=class_weights,
+            ignore_label=ignore_label,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
@@ -90,6 +93,22 @@ class MultiClassHead(Classifier):
             return rows
         ids = tensors.zeroed(tensors.aligned("labels", labels, logits, [1], checks), masked)
         return tensors.class_ids(ids, classes, checks)
+
+    def _kept_labels(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor | None:
+        if (
+            not self._ignored
+            or labels.dtype == tf.string
+            or not self._are_distributions(labels, logits)
+        ):
+            return super()._kept_labels(labels, logits)
+        # A row stands for an ignored class if it is one-hot there, and for any other id if it is
+        # filled with it.
+        classes = [each for each in self._ignored.ids if 0 <= each < self.task.classes]
+        others = masks.IgnoredLabels(tuple(set(self._ignored.ids) - set(classes)))
+        is_hot = tf.equal(
+            tf.cast(tf.gather(labels, tf.constant(classes, tf.int32), axis=-1), tf.float32), 1.0
+        )
+        return ~(tf.reduce_any(is_hot, -1) | tf.reduce_all(others.among(labels), -1))
 
     def _are_distributions(self, labels: tf.Tensor, logits: tf.Tensor) -> bool:
         """Whether labels are one-hot or soft rows. The dtype decides if the shape is unknown."""

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.compat import keras_compat
 from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import DEFAULT_KEY
 from estimator_heads.heads.core import checks, sharing, tables, tensors
@@ -240,10 +241,12 @@ class MultiHead(Head):
             return self._by_head("logits", logits)
         if tables.is_table(logits):
             logits = tables.in_order(self._owner, "logits", logits, self._logit_column_names)
+        mask = keras_compat.mask_of(logits)
         with checks.as_value_errors(self._owner):
             logits = tensors.read_logits(logits, self.logits_dimension, Checks(self._owner))
         widths = [head.logits_dimension for head in self.heads.values()]
-        return dict(zip(self.heads, tf.split(logits, widths, -1), strict=True))
+        parts = [keras_compat.with_mask(part, mask) for part in tf.split(logits, widths, -1)]
+        return dict(zip(self.heads, parts, strict=True))
 
     def _by_head(self, argument: str, value: Labels) -> Mapping[str, Any]:
         value = self._as_dict(value)

@@ -51,6 +51,8 @@ class MultiLabelHead(Classifier):
         auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
         label_smoothing: Moves the labels this share of the way to one half, for the loss only.
         class_weights: A factor of the loss for each class.
+        ignore_label: A number that is no class, such as -100, or a word. A row that has only this
+            label counts for nothing in the loss and metrics.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
@@ -77,6 +79,7 @@ class MultiLabelHead(Classifier):
         auc_thresholds: int | None = None,
         label_smoothing: float = 0.0,
         class_weights: Sequence[float] | None = None,
+        ignore_label: int | str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -91,6 +94,7 @@ class MultiLabelHead(Classifier):
             loss_fn=loss_fn,
             label_smoothing=label_smoothing,
             class_weights=class_weights,
+            ignore_label=ignore_label,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
@@ -98,6 +102,10 @@ class MultiLabelHead(Classifier):
         owner, argument = self._owner, "classes_for_class_based_metrics"
         if loss_fn is not None and self._class_weights:
             raise ValueError(f"{owner}: class_weights cannot reach inside a loss_fn, got both.")
+        if any(0 <= each < n_classes for each in self._ignored.ids):
+            raise ValueError(
+                f"{owner}: ignore_label must be none of the classes, got {ignore_label!r}."
+            )
         self._thresholds = validation.probabilities(owner, "thresholds", thresholds)
         given = None if prediction_threshold is None else [prediction_threshold]
         self._set_threshold = validation.probabilities(owner, "prediction_threshold", given)
@@ -124,7 +132,12 @@ class MultiLabelHead(Classifier):
             given = [tensors.as_floats(self._owner, "weights", w) for w in weights if w is not None]
             zeros = [tf.reshape(tf.equal(factor, 0.0), [-1]) for factor in given]
             masked = tf.reduce_any(zeros, 0) if zeros else None
-            return label_sets.multi_hot(labels, self.vocabulary, masked, Checks(self._owner))
+            return label_sets.multi_hot(
+                labels, self.vocabulary, masked, Checks(self._owner), self._ignored
+            )
+
+    def _kept_labels(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor | None:
+        return ~tf.reduce_all(self._ignored.among(labels), -1) if self._ignored else None
 
     def training_labels(self, labels: tf.Tensor) -> tf.Tensor:
         return sigmoid.smoothed(labels, self._smoothing)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.heads.core import arguments, checks, sigmoid
+from estimator_heads.heads.core import arguments, checks, masks, sigmoid
 from estimator_heads.heads.core.aliases import (
     LossFunction,
     Predictions,
@@ -37,6 +37,7 @@ class MultiTaskBinaryHead(SingleHead):
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
         label_smoothing: Moves the labels this share of the way to one half, for the loss only.
         auc_thresholds: Bins AUC at this many even probabilities; 200 gives `tf.estimator`'s figure.
+        ignore_label: A number, such as -100, that stands for a task's missing label.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
@@ -55,6 +56,7 @@ class MultiTaskBinaryHead(SingleHead):
         name: str | None = None,
         label_smoothing: float = 0.0,
         auc_thresholds: int | None = None,
+        ignore_label: int | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -72,9 +74,11 @@ class MultiTaskBinaryHead(SingleHead):
             forward_features=forward_features,
             slices=slices,
         )
+        self._ignored = masks.IgnoredLabels.of(owner, ignore_label, loss_fn)
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._binning = arguments.binning(owner, auc_thresholds, range(len(names)))
 
+    _applies_an_activation = True
     valid_labels = staticmethod(sigmoid.valid_labels)
     unreduced_loss = staticmethod(sigmoid.cross_entropy)
     activation = staticmethod(tf.sigmoid)

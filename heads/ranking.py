@@ -6,7 +6,15 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.heads.core import arguments, checks, list_losses, lists, weights
+from estimator_heads.heads.core import (
+    arguments,
+    checks,
+    list_losses,
+    lists,
+    masks,
+    tensors,
+    weights,
+)
 from estimator_heads.heads.core.aliases import Logits, Predictions, WeightColumn, Weights
 from estimator_heads.heads.core.batches import Inputs
 from estimator_heads.heads.core.checks import Checks
@@ -118,9 +126,15 @@ class RankingHead(SingleHead):
             features = {
                 k: padded_weights("weights", v) if k in keys else v for k, v in features.items()
             }
+        grades = lists.padded(grades, lists.PADDING, width)
+        if (mask := masks.keras_mask(owner, logits, axes=2)) is not None:
+            grades = tensors.as_floats(owner, "labels", grades)
+            grades = tf.where(
+                tf.reshape(tf.cast(mask, tf.bool), tf.shape(grades)), grades, lists.PADDING
+            )
         return Inputs(
             lists.with_last_axis(owner, lists.padded(scores, -math.inf, width)),
-            lists.padded(grades, lists.PADDING, width),
+            grades,
             weights.column_weights(owner, self.weight_column, features),
             weights.optional_feature(owner, weights.SAMPLE_WEIGHT, features),
         )

@@ -42,6 +42,7 @@ class SampledSoftmaxHead(Classifier):
         weight_column: The name of a feature of weights, or a numeric column. 0 masks a row.
         loss_reduction: How the weighted losses become one number: a `Reduction`.
         name: Ends the keys of metrics and summaries. A `MultiHead` needs one.
+        ignore_label: A label, such as -100, whose rows count for nothing in the loss and metrics.
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
@@ -53,6 +54,7 @@ class SampledSoftmaxHead(Classifier):
     # A trace would freeze weights that are tensors, and hide them from a tape.
     _cannot_be_traced = True
     _trains_without_metrics = True
+    _applies_an_activation = False  # It is given a hidden layer, which may end in anything.
     _uses_sampled_loss = False
 
     def __init__(
@@ -67,6 +69,7 @@ class SampledSoftmaxHead(Classifier):
         weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         name: str | None = None,
+        ignore_label: int | str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -84,6 +87,7 @@ class SampledSoftmaxHead(Classifier):
             name,
             weight_column=weight_column,
             loss_reduction=loss_reduction,
+            ignore_label=ignore_label,
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,

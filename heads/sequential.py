@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput
-from estimator_heads.heads.core import sharing, tensors, weights
+from estimator_heads.heads.core import masks, sharing, tensors, weights
 from estimator_heads.heads.core.aliases import (
     Logits,
     Metrics,
@@ -25,6 +25,7 @@ from estimator_heads.heads.core.aliases import (
 from estimator_heads.heads.core.base import Head, Losses
 from estimator_heads.heads.core.foreign import HeadLike, as_head
 from estimator_heads.heads.core.host_metrics import SplitUpdate
+from estimator_heads.heads.core.padding import padded_to_the_mask
 from estimator_heads.heads.core.real_steps import Forwarding, RealSteps
 from estimator_heads.type_aliases import Features, Labels
 
@@ -33,8 +34,9 @@ class SequentialHeadWrapper(Forwarding):
     """Applies a head to each step of a sequence. Padded steps count for nothing.
 
     Logits are `[batch, steps, logits_dimension]`, and a last axis of 1 may be left out. Labels and
-    weights are the static head's with a steps axis, dense, sparse or ragged. Served predictions
-    include the mask.
+    weights are the static head's with a steps axis, dense, sparse or ragged. A sparse or ragged row
+    has an entry for each real step, or else for each step up to its last real one. Served
+    predictions include the mask.
 
     Args:
         static_head: Any head. One that is not built on `SingleHead` is given the real steps as
@@ -163,15 +165,19 @@ class SequentialHeadWrapper(Forwarding):
     ) -> tuple[Features, Logits, Labels]:
         """The batch with dense features and labels, and the mask where heads look for it."""
         mask = tf.cast(self._mask(features), tf.bool)
+        pad = functools.partial(padded_to_the_mask, self._owner, mask)
         if missing := [key for key in self._stepwise if key not in features]:
             raise ValueError(
                 f"{self._owner}: features must hold the feature_columns {missing[0]!r}, "
                 f"got {list(features)}."
             )
-        dense = {k: _padded(features[k], mask) for k in self.required_features if k in features}
+        dense = {k: pad(repr(k), features[k]) for k in self.required_features if k in features}
         labels = self._inner._map_by_output(
-            lambda head, part: _padded(part, mask, stays_sparse=head._takes_label_sets), labels
+            lambda head, part: pad("labels", part, stays_sparse=head._takes_label_sets), labels
         )
+        for part in tf.nest.flatten(logits):
+            if (own := masks.keras_mask(self._owner, part, axes=2)) is not None:
+                mask &= tf.cast(own, tf.bool)
         return {**features, **dense, weights.STEP_MASK: mask}, self._full_logits(logits), labels
 
 
@@ -180,17 +186,3 @@ def _with_last_axis(head: Head, logits: Logits) -> Logits:
         return logits
     tensor = tensors.as_tensor(head._owner, "logits", logits)
     return tensor[..., None] if tensor.shape.rank == 2 and tensor.shape[1] != 1 else tensor
-
-
-def _padded(value: Labels, mask: tf.Tensor, stays_sparse: bool = False) -> Labels:
-    """Gives a sparse or ragged value as many steps as the mask. Any other is returned as it is."""
-    if isinstance(value, Mapping):
-        return {key: _padded(part, mask, stays_sparse) for key, part in value.items()}
-    sparse: Any = value.to_sparse() if isinstance(value, tf.RaggedTensor) else value
-    if not isinstance(sparse, tf.SparseTensor):
-        return value
-    shape = tf.concat([tf.shape(mask, tf.int64), sparse.dense_shape[2:]], 0)
-    padded = tf.SparseTensor(sparse.indices, sparse.values, shape)
-    if stays_sparse:
-        return padded
-    return tf.sparse.to_dense(padded)

@@ -4,9 +4,11 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
+import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads.compat.patching import Function, replaced
@@ -146,9 +148,57 @@ def compile_arguments(model: tf.keras.Model) -> dict[str, object]:
     }
 
 
+def values_of(layer: Layer, weights: Sequence[Variable]) -> list[npt.ArrayLike]:
+    """`get_weights`, for some of a layer's weights."""
+    if is_keras_3(layer):
+        return [weight.numpy() for weight in weights]
+    return list(tf.keras.backend.batch_get_value(weights))
+
+
+def lambda_arguments(layer: Layer) -> dict[str, object]:
+    """What a `Lambda` was made with. Its config has only the code of these functions."""
+    # Keras 3 has had both spellings.
+    public = {
+        name: getattr(layer, name if hasattr(layer, "function") else f"_{name}")
+        for name in ("function", "mask", "arguments")
+    }
+    return public | {"output_shape": layer._output_shape}
+
+
+def learnt_idf_weights(layer: Layer) -> dict[str, object]:
+    """The argument that gives an adapted lookup its weights for TF-IDF again, if it has any."""
+    lookup = getattr(layer, "_lookup_layer", layer)
+    if lookup.output_mode != "tf_idf":
+        return {}
+    (weights,) = values_of(lookup, [lookup.idf_weights])
+    return {"idf_weights": np.asarray(weights)[lookup._token_start_index() :]}
+
+
+def with_vocabulary_size(layer: Layer, size: int | tf.Tensor) -> Layer:
+    """In a graph a lookup counts its words with an op, and Keras needs a number for its shapes."""
+    if not tf.is_tensor(size):
+        lookup = getattr(layer, "_lookup_layer", layer)
+        lookup._frozen_vocab_size = size
+        vars(lookup)["vocabulary_size"] = lambda: size
+    return layer
+
+
+def forget_symbolic_penalties(model: tf.keras.Model) -> None:
+    """In a graph, Keras 2's `losses` would also have those that it built on its own inputs."""
+    if hasattr(model, "get_losses_for") and model.inputs:
+        symbolic = set(map(id, model.get_losses_for(model.inputs)))
+        for layer in layers_within(model):
+            layer._losses[:] = [each for each in layer._losses if id(each) not in symbolic]
+
+
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     """The mask that an earlier layer has attached to a tensor."""
     return getattr(tensor, "_keras_mask", None)
+
+
+def comes_from_logits(tensor: tf.Tensor) -> bool:
+    """Whether Keras's sigmoid or softmax gave this tensor. They say so even in eager mode."""
+    return hasattr(tensor, "_keras_logits")
 
 
 def with_mask(tensor: tf.Tensor, mask: object) -> tf.Tensor:

@@ -87,6 +87,7 @@ class Batch:
         item_weights: Of a ranking head, `[rows, list]`. They are 0 at padding.
         rivals: Of a retrieval head, `[rows, 2]`: how many wrong answers score above the right
             one, and how many tie with it.
+        real: Like `weights`, 0 at padding and ignored labels and 1 elsewhere, if there are any.
     """
 
     task: Task
@@ -99,6 +100,7 @@ class Batch:
     features: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict, kw_only=True)
     item_weights: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     rivals: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
+    real: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property

@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat
+from estimator_heads import compat, validation
+from estimator_heads.compat import keras_compat
 from estimator_heads.distribute import replicas
 from estimator_heads.export.outputs import ExportOutput, PredictOutput, flat_key
 from estimator_heads.export.signatures import DEFAULT_KEY
@@ -204,6 +205,11 @@ class Head(HeadStructure, _Head, metaclass=abc.ABCMeta):  # type: ignore[misc, v
         regularization_losses: Penalties = None,
     ) -> Losses:
         """`loss`, together with the parts of it that are reported as summaries."""
+        if not self._reads_keras_mask and keras_compat.mask_of(logits) is not None:
+            validation.warn(
+                f"{self._owner}: the logits have a Keras mask, which this head may ignore. Wrap it "
+                "in a SequentialHeadWrapper, or subclass eh.SingleHead."
+            )
         is_weighted = sample_weight.is_given(features)
         with sample_weight.must_be_used(self._owner) if is_weighted else contextlib.nullcontext():
             if self.uses_sample_weight:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Inputs(NamedTuple):
-    """A batch as dense tensors, not yet checked."""
+    """A batch as dense tensors, not yet checked. The masks are true for the rows that count."""
 
     logits: tf.Tensor
     labels: tf.Tensor
@@ -23,6 +23,7 @@ class Inputs(NamedTuple):
     sample_weights: tf.Tensor | None = None
     step_mask: tf.Tensor | None = None
     loss_feature: tf.Tensor | None = None
+    keras_mask: tf.Tensor | None = None
 
 
 class Rows(NamedTuple):
@@ -45,8 +46,15 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     """Checks and masks the inputs, and computes the loss of each row."""
     checks, width = Checks(head._owner), head.task.loss_width
     given = tensors.read_logits(inputs.logits, head.logits_dimension, checks)
-    factors = (inputs.weights, inputs.sample_weights, inputs.step_mask)
-    row_weights = weights.combined(factors, given, width, checks)
+    masks = {
+        "weights": inputs.step_mask,
+        "the Keras mask": inputs.keras_mask,
+        "labels": head._kept_labels(inputs.labels, given),
+    }
+    real = weights.real_rows(masks, given, width, checks)
+    row_weights = weights.combined(
+        (inputs.weights, inputs.sample_weights), given, width, checks, real
+    )
     masked = None if row_weights is None else tf.equal(row_weights, 0.0)
     labels = head.read_labels(inputs.labels, given, masked, checks)
     # Masking the losses alone would still let a NaN logit into the gradient.
@@ -80,27 +88,29 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
         loss_weights,
         head.activation,
         rivals=rivals,
+        real=real,
     )
 
 
-def loss_terms(
-    batch: Batch, reduction: str, step_mask: tf.Tensor | None
-) -> tuple[tf.Tensor, tf.Tensor | None]:
+def loss_terms(batch: Batch, reduction: str) -> tuple[tf.Tensor, tf.Tensor | None]:
     """The loss as a numerator and a denominator, so that copies of a model can add theirs."""
     # The tasks of a multi-task head are each reduced alone, then added.
     axis = 0 if batch.task.kind is Kind.MULTI_TASK else None
     if reduction == Reduction.SUM:
         return batch.loss, None
     if reduction == Reduction.SUM_OVER_BATCH_SIZE:
-        if step_mask is None:
-            count = tf.cast(tensors.row_count(batch.logits), tf.float32)
-        else:
-            count = tf.reduce_sum(step_mask)
+        if batch.real is not None:
+            return _ratio_terms(batch, batch.real, axis)
+        count = tf.cast(tensors.row_count(batch.logits), tf.float32)
         width = 1 if axis == 0 else batch.task.loss_width
         return batch.loss, count if width == 1 else count * width
     counted = batch.loss_weights
     if reduction == SUM_OVER_NONZERO_WEIGHTS:
         counted = tf.sign(counted)
+    return _ratio_terms(batch, counted, axis)
+
+
+def _ratio_terms(batch: Batch, counted: tf.Tensor, axis: int | None) -> tuple[tf.Tensor, tf.Tensor]:
     # Dividing by a total of 0 gives 0, which would hide the NaN of a failed check. The second
     # term is 0 unless the loss is NaN.
     total = tf.reduce_sum(counted, axis) + tf.stop_gradient(batch.loss - batch.loss)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ClassificationOutput, ExportOutput
-from estimator_heads.heads.core import arguments, checks, tensors
+from estimator_heads.heads.core import arguments, checks, masks, tensors
 from estimator_heads.heads.core.aliases import (
     LossFunction,
     Predictions,
@@ -27,6 +27,8 @@ from estimator_heads.type_aliases import Labels
 class Classifier(SingleHead):
     """A head whose labels are classes, given as numbers or as words of a vocabulary."""
 
+    _applies_an_activation = True
+
     def __init__(
         self,
         kind: Kind,
@@ -39,6 +41,7 @@ class Classifier(SingleHead):
         weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         loss_fn: LossFunction | None = None,
+        ignore_label: int | str | None = None,
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
@@ -48,6 +51,7 @@ class Classifier(SingleHead):
         self.vocabulary = Vocabulary(owner, label_vocabulary, n_classes)
         if self.vocabulary.is_from_a_file:  # A saved head must not need the file.
             self._replace_constructor_argument(label_vocabulary, self.vocabulary.words)
+        self._ignored = masks.IgnoredLabels.of(owner, ignore_label, loss_fn, self.vocabulary.words)
         self._smoothing = arguments.smoothing(owner, label_smoothing)
         self._class_weights = validation.weights(owner, "class_weights", class_weights, n_classes)
         task = Task(kind, 1 if kind is Kind.BINARY else n_classes, self.vocabulary.words)
@@ -73,12 +77,17 @@ class Classifier(SingleHead):
         dense = tensors.as_tensor(self._owner, "labels", super().encode_labels(labels))
         if dense.dtype != tf.string:
             return dense
-        masked = None
+        masked = ignored = self._ignored.among(dense)
         if weights is not None:
             weights = tensors.as_floats(self._owner, "weights", weights)
-            masked = tf.reshape(tf.equal(weights, 0.0), tf.shape(dense))
+            masked |= tf.reshape(tf.equal(weights, 0.0), tf.shape(dense))
         with checks.as_value_errors(self._owner):
-            return self.vocabulary.ids(dense, masked, Checks(self._owner))
+            ids = self.vocabulary.ids(dense, masked, Checks(self._owner))
+        return (
+            tf.where(ignored, tf.cast(self._ignored.ids[0], tf.int64), ids)
+            if self._ignored
+            else ids
+        )
 
     def read_labels(
         self, labels: tf.Tensor, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks

@@ -8,6 +8,7 @@ import tensorflow as tf
 from estimator_heads import compat, placement
 from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.masks import IgnoredLabels
 from estimator_heads.heads.core.vocabulary import Vocabulary
 from estimator_heads.type_aliases import Labels
 
@@ -26,9 +27,16 @@ def as_sets(owner: str, labels: Labels) -> tf.SparseTensor | tf.Tensor:
 
 
 def multi_hot(
-    sets: tf.SparseTensor, vocabulary: Vocabulary, masked_rows: tf.Tensor | None, checks: Checks
+    sets: tf.SparseTensor,
+    vocabulary: Vocabulary,
+    masked_rows: tf.Tensor | None,
+    checks: Checks,
+    ignored: IgnoredLabels,
 ) -> tf.Tensor:
-    """Sets as float32 multi-hot rows `[batch, ..., classes]`. A masked row may hold anything."""
+    """Sets as float32 multi-hot rows `[batch, ..., classes]`. A masked row may hold anything.
+
+    A row whose only members are `ignored` is filled with that id. Beside others they are padding.
+    """
     if compat.in_xla():
         raise checks.error(
             "XLA and TPUs have no sparse tensors or strings, so labels must be multi-hot. "
@@ -40,6 +48,9 @@ def multi_hot(
         message = "weights must have one entry for each set of labels, got"
         with checks.confirm(tf.equal(size, tf.reduce_prod(lead)), message, size, "beside", lead):
             masked = tf.gather_nd(tf.reshape(masked_rows, lead), rows)
+    is_ignored = ignored.among(sets.values)
+    if ignored:
+        masked = is_ignored if masked is None else masked | is_ignored
     if sets.dtype == tf.string:
         ids = vocabulary.ids(sets.values, masked, checks)
     else:
@@ -47,7 +58,11 @@ def multi_hot(
     with checks.after_assertions():
         cells = tf.concat([rows, ids[:, None]], 1)
         shape = tf.concat([lead, [vocabulary.size]], 0)
-        hot = tf.minimum(tf.scatter_nd(cells, tf.ones_like(ids, tf.float32), shape), 1.0)
+        hot = tf.minimum(tf.scatter_nd(cells, tf.cast(~is_ignored, tf.float32), shape), 1.0)
+        if ignored:
+            has_members = tf.scatter_nd(rows, tf.ones_like(ids, tf.float32), lead) > 0
+            is_left_out = has_members & tf.equal(tf.reduce_sum(hot, -1), 0.0)
+            hot = tf.where(is_left_out[..., None], float(ignored.ids[0]), hot)
     hot.set_shape(sets.shape[:-1].concatenate(vocabulary.size))
     return hot
 

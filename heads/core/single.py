@@ -13,6 +13,7 @@ A subclass states its loss. It gets the checks, weights, masking, reductions, me
 """
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,9 +25,11 @@ from estimator_heads.distribute import replicas
 from estimator_heads.export.outputs import ExportOutput, PredictOutput
 from estimator_heads.export.signatures import DEFAULT_KEY, default_output
 from estimator_heads.heads.core import (
+    activations,
     arguments,
     batches,
     checks,
+    masks,
     sample_weight,
     sharing,
     tables,
@@ -50,6 +53,7 @@ from estimator_heads.heads.core.custom_loss import CustomLoss
 from estimator_heads.heads.core.host_metrics import SplitUpdate
 from estimator_heads.heads.core.metric_set import MetricSet
 from estimator_heads.heads.core.tracing import Traces
+from estimator_heads.metrics import added
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Batch, Task
 from estimator_heads.metrics.layout import Packed
@@ -81,7 +85,10 @@ class SingleHead(Head):
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
     """
 
-    _reads_step_mask = True
+    _reads_keras_mask = _reads_step_mask = True
+    _ignored = masks.IgnoredLabels()
+    _applies_an_activation = False
+    """Whether the head applies a sigmoid or a softmax, so that the body must not."""
 
     def __init_subclass__(cls) -> None:
         """Refuses slices that are too large, after the outermost `__init__` has set the metrics."""
@@ -231,7 +238,7 @@ class SingleHead(Head):
         for key in self._forwarded:
             if key in predictions:
                 raise ValueError(f"{self._owner}: forward_features hides the prediction {key!r}.")
-            value = weights.feature(self._owner, "forward_features", key, features)
+            value = weights.feature(self._owner, "forward_features", key, features, absent_id=-1)
             predictions[key] = tf.identity(value)
         return predictions
 
@@ -271,6 +278,7 @@ class SingleHead(Head):
     def _sums(
         self, features: Features, logits: Logits, labels: Labels, penalties: Penalties
     ) -> SplitUpdate:
+        added.note_head(self.name, self._feed_one_metric)
         packed = self._run(
             self._pack, features, logits, labels, self._metric_set.read_features(features)
         )
@@ -278,6 +286,15 @@ class SingleHead(Head):
         if (penalty := sharing.total_penalty(penalties)) is not None:
             sums.append(sharing.step_sums(penalty))
         return SplitUpdate(sums, self._add)
+
+    def _feed_one_metric(
+        self, metric: Metric, features: Features, logits: tf.Tensor, labels: Labels
+    ) -> Metrics:
+        """The results of a metric that the head was not made with."""
+        twin, extra = copy.copy(self), arguments.metrics(self._owner, [metric], self.task)
+        twin._metric_set = MetricSet(self._owner, self.task, self.logits_dimension, extra, None)
+        results = twin.update_metrics(twin.metrics(), features, logits, labels)
+        return {key: each for key, each in results.items() if key != self._key("average_loss")}
 
     def _add(self, metrics: Metrics, sums: Sequence[Packed | None]) -> None:
         layout = self._metric_set.layout
@@ -321,14 +338,16 @@ class SingleHead(Head):
 
     def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
         owner, names = self._owner, self._weight_column_names
-        logits = self.dense_logits(logits)
+        mask, logits = masks.keras_mask(owner, logits), self.dense_logits(logits)
+        if self._applies_an_activation:
+            activations.warn_if_applied(owner, logits)
         labels = tables.in_order(owner, "labels", labels, self._label_column_names)
         given = (
             weights.column_weights(owner, self.weight_column, features, names),
             weights.optional_feature(owner, weights.SAMPLE_WEIGHT, features, names),
             weights.optional_feature(owner, weights.STEP_MASK, features),
         )
-        return Inputs(logits, self.dense_labels(labels, given), *given)
+        return Inputs(logits, self.dense_labels(labels, (*given, mask)), *given, keras_mask=mask)
 
     def _batch(self, inputs: Inputs, features: Features) -> Batch:
         # Only a `loss_fn` reads features here. Without one, the loss and metrics share a batch.
@@ -337,6 +356,10 @@ class SingleHead(Head):
 
     def _checked_batch(self, inputs: Inputs, features: Features) -> Batch:
         return batches.checked_batch(self, inputs, features)
+
+    def _kept_labels(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor | None:
+        """False for each label that is to be ignored, or `None` if the head ignores none."""
+        return ~self._ignored.among(labels) if self._ignored else None
 
     def _read_loss_feature(
         self, values: tf.Tensor | None, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
@@ -357,7 +380,7 @@ class SingleHead(Head):
         return self._metric_set.pack(batch, inputs.logits, named)
 
     def _loss(self, inputs: Inputs, features: Features) -> tf.Tensor:
-        terms = batches.loss_terms(self._batch(inputs, features), self._reduction, inputs.step_mask)
+        terms = batches.loss_terms(self._batch(inputs, features), self._reduction)
         return replicas.current().reduce(*terms)
 
     def _logits_for_keras_loss(self, logits: tf.Tensor) -> tf.Tensor:

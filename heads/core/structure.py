@@ -19,6 +19,9 @@ class HeadStructure:
     _has_several_outputs = False
     """Whether logits and labels come by the names of heads inside this one."""
 
+    _reads_keras_mask = False
+    """Whether the head leaves out the rows that a Keras mask on its logits hides."""
+
     _reads_step_mask = False
     """Whether the head leaves out padded steps by itself, given `weights.STEP_MASK`."""
 

@@ -89,17 +89,38 @@ def optional_feature(
     return tensors.as_floats(owner, key, tables.in_order(owner, key, value, names))
 
 
-def combined(
-    factors: Sequence[tf.Tensor | None], logits: tf.Tensor, width: int, checks: Checks
+def real_rows(
+    masks: Mapping[str, tf.Tensor | None], logits: tf.Tensor, width: int, checks: Checks
 ) -> tf.Tensor | None:
-    """The product of the weights that were given, checked, as `[rows, width]`."""
+    """`[rows, width]`: 1 where all the masks are true. They go by the names that errors give."""
+    rows = [
+        tensors.aligned(name, tf.cast(mask, tf.float32), logits, [1, width], checks)
+        for name, mask in masks.items()
+        if mask is not None
+    ]
+    return _product(rows, width) if rows else None
+
+
+def combined(
+    factors: Sequence[tf.Tensor | None],
+    logits: tf.Tensor,
+    width: int,
+    checks: Checks,
+    real: tf.Tensor | None = None,
+) -> tf.Tensor | None:
+    """The product of the weights that were given and of `real`, checked, as `[rows, width]`."""
     given = [factor for factor in factors if factor is not None]
-    if not given:
-        return None
     rows = [tensors.aligned("weights", factor, logits, [1, width], checks) for factor in given]
-    # The step mask is the last factor. It goes first, so that a padded step may hold even NaN.
-    product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
+    if not rows:
+        return real
+    product = _product(rows if real is None else [*rows, real], width)
     require_valid_weights(product, checks)
+    return product
+
+
+def _product(rows: Sequence[tf.Tensor], width: int) -> tf.Tensor:
+    # The last factor goes first, so that where it is 0 the others may hold even NaN.
+    product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
     return product if product.shape[1] == width else tf.tile(product, [1, width])
 
 
