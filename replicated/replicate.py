@@ -77,7 +77,11 @@ def replicate_model_fn(
             batch = {"features": features, "labels": labels}
             shards = split(batch, len(names)) if len(names) > 1 else []
         towers = Towers(shards, aggregator, reduction, whole_batch_norm and mode == ModeKeys.TRAIN)
-        with tf.compat.v1.device(towers.place), graphs.new_ops() as built:
+        with (
+            tf.compat.v1.device(towers.place),
+            keras_graph.building_our_part(),
+            graphs.new_ops() as built,
+        ):
             if len(shards) < 2:
                 with towers.on(names[0]), towers.variables.tower("", towers.aggregating):
                     return build(features, labels)

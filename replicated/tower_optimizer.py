@@ -69,7 +69,7 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
             A `(gradient, variable)` pair for each variable, with `None` where it has no gradient.
         """
         loss = tf.convert_to_tensor(loss() if callable(loss) else loss)
-        variables, tower = keras_graph.trainable_variables(var_list), replicas.current()
+        variables, tower = keras_graph.trainable_variables(var_list, loss), replicas.current()
         if var_list is None:  # A v1 optimizer's callers expect TensorFlow's own variables.
             variables = [keras_compat.tf_variable(variable) for variable in variables]
         if isinstance(tower, Tower):

@@ -10,6 +10,7 @@ from tensorflow.python.ops import (
     cond_v2,
     control_flow_ops,
     control_flow_util,
+    resource_variable_ops,
     summary_ops_v2,
     while_v2,
 )
@@ -175,6 +176,11 @@ def symbolic_tensor_class() -> type:
 def compares_by_value_eagerly() -> bool:
     """False after `disable_v2_behavior`, when `==` asks whether two tensors are one object."""
     return bool(tf.Tensor._USE_EQUALITY)
+
+
+def was_loaded(variable: tf.Variable) -> bool:
+    """Whether `tf.saved_model.load` made a variable. It lists none as trainable in a graph."""
+    return isinstance(variable, resource_variable_ops.UninitializedVariable)
 
 
 def set_constraint(variable: tf.Variable, constraint: Callable[[tf.Tensor], tf.Tensor]) -> None:

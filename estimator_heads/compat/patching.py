@@ -54,10 +54,12 @@ def patch(owner: object, name: str, wrapper: Function) -> None:
     found = inspect.getattr_static(owner, name, None)
     if isinstance(found, property):
         set_for_good(owner, name, found.getter(around(found.__get__, wrapper)))
-    elif name == "__new__":
-        set_for_good(owner, name, staticmethod(around(getattr(owner, name), wrapper)))
-    else:
-        set_for_good(owner, name, around(getattr(owner, name), wrapper))
+        return
+    wrapped = around(original := getattr(owner, name), wrapper)
+    # Keras reads signatures with `getfullargspec`, which does not follow `functools.wraps`.
+    if not hasattr(original, "__wrapped__"):
+        wrapped.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
+    set_for_good(owner, name, wrapped)
 
 
 def patch_object(owner: object, name: str, wrapper: Function) -> None:
@@ -71,6 +73,16 @@ def patch_object(owner: object, name: str, wrapper: Function) -> None:
 
     # Unlike a closure, a bound method follows its object through `copy.deepcopy`.
     vars(owner)[name] = types.MethodType(around(getattr(type(owner), name), bind), owner)
+
+
+def rebound_patches(owner: object, copy: object) -> dict[str, Function]:
+    """The methods that `patch_object` has given an object, for a shallow copy of it."""
+    methods = {k: v for k, v in vars(owner).items() if isinstance(v, types.MethodType)}
+    return {
+        name: types.MethodType(method.__func__, copy)
+        for name, method in methods.items()
+        if method.__self__ is owner and hasattr(type(owner), name)
+    }
 
 
 def set_for_good(owner: object, name: str, value: object) -> None:

@@ -7,6 +7,7 @@ identity, which whoever runs the shard then connects to the other shards.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
@@ -36,6 +37,7 @@ _stand_ins = contextvars.ContextVar[_StandIns | None]("stand_ins", default=None)
 @contextlib.contextmanager
 def recording_a_shard(count: int, index: tf.Tensor, sum_op: Sum) -> Iterator[None]:
     """Builds ops in the current graph as they would be built for one of `count` TPU shards."""
+    _patch_tensorflow()
     with holding(_stand_ins, _StandIns(index, sum_op)), compat.as_a_tpu_shard(count):
         yield
 
@@ -95,5 +97,7 @@ def _index(original: Function, name: str | None = None) -> tf.Tensor:
     return original(name=name) if stand_ins is None else tf.identity(stand_ins.shard_index)
 
 
-patch(*compat.cross_replica_sum_function(), _sum)
-patch(*compat.replica_id_function(), _index)
+@functools.cache
+def _patch_tensorflow() -> None:
+    patch(*compat.cross_replica_sum_function(), _sum)
+    patch(*compat.replica_id_function(), _index)

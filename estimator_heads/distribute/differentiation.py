@@ -6,6 +6,7 @@ A Keras optimizer gets gradients and never sees the loss, so this cannot be left
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -32,6 +33,7 @@ def substituting_losses(substitute: Substitute) -> Iterator[list[tf.Operation]]:
 
     Yields a list that collects the ops of those gradients.
     """
+    _patch_tensorflow()
     with holding(_current, substitution := _Substitution(substitute)):
         yield substitution.gradients
 
@@ -87,5 +89,7 @@ def _tape_gradient(
     return _differentiate(gradients_of, target, sources, lambda: compat.recording_on(tape))
 
 
-patch(*compat.graph_gradients_function(), _graph_gradients)
-patch(tf.GradientTape, "gradient", _tape_gradient)
+@functools.cache
+def _patch_tensorflow() -> None:
+    patch(*compat.graph_gradients_function(), _graph_gradients)
+    patch(tf.GradientTape, "gradient", _tape_gradient)

@@ -1,20 +1,20 @@
 """Makes Keras do in a v1 graph what it does eagerly.
 
 Eager Keras assigns to a variable and moves on. In a v1 graph such a write is an op that nobody
-runs. So importing this package wraps a few methods of every Keras that is loaded, now or later, to
-keep a `Record` of what Keras did in each graph. That record later answers three questions:
+runs. So this package wraps a few methods of Keras, to keep a `Record` of what it did in each graph.
+That record later answers three questions:
 
 - Which writes belong to a step, and in what order? See `writes` and `ordering`.
 - Which were made once, before the first step? See `start_values`.
-- Which variables may be trained? See `layers`.
+- Which variables may be trained? See `trainable`.
 
 An Estimator builds its model inside `building_a_model`, and passes the spec to `completed`:
 
     with keras_graph.building_a_model(mode):
         spec = keras_graph.completed(model_fn(features, labels, mode))
 
-The wrappers keep their state in the record. In eager programs they do nothing, except that of
-`Embedding.call` inside `reading_only_rows`.
+The wrappers keep their state in the record, and change results only in a model of ours. See
+`patches`.
 """
 
 from estimator_heads.keras_graph import patches
@@ -26,7 +26,6 @@ from estimator_heads.keras_graph.layers import (
     layer_state,
     layer_weights,
     record_loss,
-    trainable_variables,
     warn_of_dropped_penalties,
 )
 from estimator_heads.keras_graph.metrics import evaluation_pairs
@@ -35,13 +34,16 @@ from estimator_heads.keras_graph.optimizer_steps import (
     shared_adapter,
     taking_a_step,
 )
+from estimator_heads.keras_graph.patches import building_our_part
 from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
-from estimator_heads.keras_graph.restoring import is_optional
+from estimator_heads.keras_graph.restoring import is_optional, note_former_name
+from estimator_heads.keras_graph.trainable import trainable_variables
 
 __all__ = [
     "batch_norm_ops",
     "building_a_model",
+    "building_our_part",
     "completed",
     "evaluation_pairs",
     "following_the_lead",
@@ -49,6 +51,7 @@ __all__ = [
     "is_optional",
     "layer_state",
     "layer_weights",
+    "note_former_name",
     "optimizer_step",
     "reading_only_rows",
     "record_loss",
@@ -59,5 +62,5 @@ __all__ = [
     "with_updates",
 ]
 
-patches.install()
+patches.observe()
 serve_the_real_estimator()

@@ -26,7 +26,7 @@ def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> No
     with tf.init_scope(), tf.compat.v1.name_scope(None):
         stored = tf.Variable(list(json.dumps(index).encode()), trainable=False, name=INDEX)
         graphs.make_local(stored, saved=True)
-    record.unrestored_variables.append(stored)
+    record.start.unrestored_variables.append(stored)
 
 
 def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:

@@ -11,11 +11,11 @@ from estimator_heads import graphs, validation
 from estimator_heads.compat import keras_compat
 from estimator_heads.hooks import RunWithEachStep
 from estimator_heads.keras_graph import (
-    layers,
     metrics,
-    optimizer_steps,
     ordering,
+    patches,
     start_values,
+    trainable,
     writes,
 )
 from estimator_heads.keras_graph import record as records
@@ -55,7 +55,9 @@ class Spec(Protocol):
 @contextlib.contextmanager
 def building_a_model(mode: str) -> Iterator[None]:
     """The context in which an Estimator calls its `input_fn` and `model_fn`."""
-    _record().mode, token = mode, is_building.set(True)
+    patches.install()
+    record, token = _record(), is_building.set(True)
+    record.mode, record.is_ours = mode, True
     try:
         with keras_compat.fresh_keras_3_state():
             yield
@@ -90,25 +92,25 @@ def with_updates(train_op: Fetch, loss: tf.Tensor, update_ops: object) -> Fetch:
 def completed(spec: _Spec) -> _Spec:
     """The spec, whose every step now makes the writes that an eager step would, in their order."""
     record = _record()
-    seeds = map(keras_compat.tf_variable, record.seed_states)
-    record.optional_variables += [seed for seed in seeds if seed is not None]
+    seeds = map(keras_compat.tf_variable, record.seeds.states)
+    record.start.optional_variables += [seed for seed in seeds if seed is not None]
     training = record.mode == "train"
     is_wanted = _wanted_metrics(record, spec)
     _collect_metric_variables(record, training)
     results = _results_read_in_the_step(record, spec)
-    head_updates = [m.updates for m, _ in record.results if isinstance(m, RunningMetric)]
-    outputs = [spec.loss, spec.predictions, results, record.summaries]
+    head_updates = [m.updates for m, _ in record.reports.results if isinstance(m, RunningMetric)]
+    outputs = [spec.loss, spec.predictions, results, record.reports.summaries]
     outputs += [spec.train_op, tf.compat.v1.get_collection(_KEYS.SUMMARIES)] if training else []
     run = writes.Run(record, graphs.ops_of(outputs), is_wanted)
     start_values.keep_setup_writes(record, run)
     run.include_metric_updates(head_updates)
     if not training:
-        fetches = [*ordering.put_in_order(record, run).values(), *record.summaries]
+        fetches = [*ordering.put_in_order(record, run).values(), *record.reports.summaries]
         field = "evaluation_hooks" if record.mode == "eval" else "prediction_hooks"
         return _with_hook(spec, field, fetches)
     train_op = _complete_train_op(record, run, spec)
     spec = spec if train_op is spec.train_op else spec._replace(train_op=train_op)
-    return _with_hook(spec, "training_hooks", record.summaries)
+    return _with_hook(spec, "training_hooks", record.reports.summaries)
 
 
 def _record() -> Record:
@@ -125,66 +127,64 @@ def _with_hook(spec: _Spec, field: str, fetches: Sequence[Fetch]) -> _Spec:
 
 def _complete_train_op(record: Record, run: writes.Run, spec: Spec) -> Fetch:
     train_op = spec.train_op
-    _warn_of_frozen_variables(record, run)
+    trainable.warn_of_trained_frozen(record, run.trained_variables())
     if run.has_left_out_steps() and not run.trains():
-        _settle_left_out_steps(record, run, spec)
+        _settle_left_out_steps(run, spec)
     done = ordering.put_in_order(record, run)
     running = graphs.ancestors(graphs.ops_of(train_op))
     missing = [op for write, op in done.items() if write not in running and op not in running]
     # Keras's optimizers know nothing of the global step, without which training never ends.
     global_step = tf.compat.v1.train.get_global_step()
     written = {owner for op in running.union(done) for owner in graphs.written_variables(op)}
+    by_hooks = run.variables_with_a_write() if _has_hooks_of_its_own(spec) else set()
+    trainable.warn_of_untrained(record, spec.loss, written | by_hooks)
     if run.has_direct_steps() and graphs.parts(global_step)[0].op not in written:
         with tf.control_dependencies([train_op, *missing]):
             missing = [tf.group(global_step.assign_add(1))]
     return graphs.after(train_op, missing) if missing else train_op
 
 
-def _settle_left_out_steps(record: Record, run: writes.Run, spec: Spec) -> None:
-    """A step that the program holds on to may be for a hook to run, as in a GAN."""
+def _settle_left_out_steps(run: writes.Run, spec: Spec) -> None:
     problem = "The train_op includes no optimizer's step, so those that Keras optimizers built are"
     remedy = "Make what apply_gradients returns a part of the train_op."
-    has_hooks = bool(spec.training_hooks or spec.training_chief_hooks)
-    if has_hooks and any(map(optimizer_steps.is_kept_by_the_program, record.optimizer_steps)):
+    if _has_hooks_of_its_own(spec):
         validation.warn(f"{problem} left to the hooks. If no hook runs them: {remedy}")
     else:
         validation.warn(f"{problem} run with it. {remedy}")
         run.include_optimizer_steps()
 
 
-def _warn_of_frozen_variables(record: Record, run: writes.Run) -> None:
-    frozen = set(graphs.ops_of(layers.always_frozen_variables(record)))
-    if frozen and (trained := frozen & run.trained_variables()):
-        validation.warn(
-            f"The train_op trains {sorted(op.name for op in trained)}, whose layers are frozen. "
-            "Give the optimizer the model's trainable_weights, or pass it to a head."
-        )
+def _has_hooks_of_its_own(spec: Spec) -> bool:
+    """Those may take steps, as in a GAN. TensorFlow's hooks and ours only report and save."""
+    hooks = (*spec.training_hooks, *spec.training_chief_hooks)
+    packages = {type(hook).__module__.partition(".")[0] for hook in hooks}
+    return not packages <= {"tensorflow", "tensorflow_estimator", "estimator_heads"}
 
 
 def _wanted_metrics(record: Record, spec: Spec) -> Callable[[object], bool]:
     """Programs build their evaluation metrics in every mode, but only evaluation pays for them."""
-    evaluated = record.evaluated | set(map(id, (spec.eval_metric_ops or {}).values()))
-    unread = evaluated - {id(metric) for metric, _ in record.results}
+    evaluated = record.reports.evaluated | set(map(id, (spec.eval_metric_ops or {}).values()))
+    unread = evaluated - {id(metric) for metric, _ in record.reports.results}
     return lambda metric: record.mode == "eval" or id(metric) not in unread
 
 
 def _collect_metric_variables(record: Record, training: bool) -> None:
     """A metric that training reports goes on after a restart. Any other starts from 0."""
-    for span in record.all_spans():
+    for span in record.timeline.all_spans():
         if span.activity is not Activity.METRIC_UPDATE:
             continue
         for variable in metrics.variables_of(span.owner):
             if not training or not span.leads:
                 graphs.make_local(variable, saved=False)
             elif not graphs.is_collected(variable, _KEYS.LOCAL_VARIABLES):
-                record.optional_variables.append(variable)
+                record.start.optional_variables.append(variable)
                 if not graphs.is_collected(variable, _KEYS.GLOBAL_VARIABLES):
                     tf.compat.v1.add_to_collection(_KEYS.GLOBAL_VARIABLES, variable)
 
 
 def _results_read_in_the_step(record: Record, spec: Spec) -> list[tf.Operation]:
     """The metrics' results that the program asked for, but for those read after the last batch."""
-    results = [op for _, ops in record.results for op in ops]
+    results = [op for _, ops in record.reports.results for op in ops]
     if record.mode != "eval" or not results:
         return results
     pairs = [pair for pair in spec.eval_metric_ops.values() if isinstance(pair, tuple)]

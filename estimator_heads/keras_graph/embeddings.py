@@ -6,27 +6,41 @@ TensorFlow answers each such read with a copy.
 
 import contextlib
 import contextvars
+import functools
+import sys
 from collections.abc import Iterator
 
 import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
-from estimator_heads.compat.patching import Function, holding
+from estimator_heads.compat.patching import Function, holding, patch
+from estimator_heads.keras_graph import record as records
 
 _is_asked_for = contextvars.ContextVar("reading rows", default=False)
 
 
 @contextlib.contextmanager
 def reading_only_rows() -> Iterator[None]:
-    """Turns this on for a block of an eager program. In a v1 graph it always is."""
+    """Turns this on for a block of an eager program. In a `model_fn` it always is."""
+    install()
     with holding(_is_asked_for, True):
         yield
 
 
-def look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) -> object:
+def install() -> None:
+    if keras_compat.is_keras_3_loaded():
+        _patch(sys.modules["keras"].layers.Embedding)
+
+
+@functools.cache
+def _patch(embedding: type) -> None:
+    patch(embedding, "call", _look_up)
+
+
+def _look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) -> object:
     """The wrapper of `Embedding.call`."""
-    is_on = _is_asked_for.get() or not tf.compat.v1.executing_eagerly_outside_functions()
+    is_on = _is_asked_for.get() or records.ours() is not None
     is_plain = isinstance(inputs, tf.Tensor | tf.RaggedTensor) and not getattr(
         layer, "lora_enabled", False
     )

@@ -57,7 +57,7 @@ def in_checkpoint(checkpoint: str) -> dict[str, str]:
 def _of_weights(record: Record) -> Patterns:
     """Keras 3 opens other scopes around a layer than Keras 2 did, but names the layer alike."""
     patterns: Patterns = {}
-    for layer in filter(keras_compat.is_keras_3, record.layers.values()):
+    for layer in filter(keras_compat.is_keras_3, record.layers.seen.values()):
         owners = {id(weight): layer.name for weight in keras_compat.own_variables(layer)}
         for weight in layer.weights:
             if id(weight) in owners or keras_compat.is_keras(layer, "TimeDistributed"):
@@ -83,7 +83,7 @@ def _of_optimizer_state(record: Record, renamed_weights: Mapping[str, str]) -> P
         for variable, role in keras_optimizers.scalar_state(optimizer):
             patterns[_name(variable)].append(f"{_ANY_SCOPE}({role}){_ANY_NUMBER}")
     ops = record.graph.get_operations()
-    for span in record.spans[record.graph]:
+    for span in record.timeline.spans[record.graph]:
         made = ops[span.start : span.stop] if span.activity is Activity.OPTIMIZER_STEP else []
         for op in (op for op in made if op.type in graphs.VARIABLES):
             patterns[op.name].append(_in_any_scope(op.name))
@@ -120,7 +120,7 @@ def _in_any_scope(name: str) -> str:
 
 
 def _keras_3_optimizers(record: Record) -> Iterator[Optimizer]:
-    for _, adapter in record.adapters.values():
+    for _, adapter in record.optimizers.adapters.values():
         if keras_compat.is_keras_3(adapter.optimizer) and adapter.optimizer.built:
             yield adapter.optimizer
 

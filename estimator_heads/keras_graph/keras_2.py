@@ -4,18 +4,22 @@ In a v1 graph Keras 2 loads and sets weights in a session of its own, which an E
 sees. These wrappers let it go on doing that, and note the values as start values too.
 """
 
+import contextvars
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy.typing as npt
 import tensorflow as tf
 
-from estimator_heads import graphs
-from estimator_heads.compat.patching import Function, patch_object
+from estimator_heads import graphs, validation
+from estimator_heads.compat.patching import Function, holding, patch_object
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans, start_values
 from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.type_aliases import Optimizer, TensorLike
+
+_is_noted = contextvars.ContextVar("is_noted", default=False)
+"""Whether the values that Keras is setting have been noted as start values."""
 
 
 def set_value(original: Function, x: tf.Variable, value: npt.ArrayLike) -> None:
@@ -25,7 +29,7 @@ def set_value(original: Function, x: tf.Variable, value: npt.ArrayLike) -> None:
 
 def batch_set_value(original: Function, tuples: Iterable[tuple[tf.Variable, TensorLike]]) -> None:
     """Wraps `backend.batch_set_value`, which `set_weights` and the loader of H5 files call."""
-    if (record := records.current()) is None:
+    if (record := records.ours()) is None:
         original(tuples)
         return
     for_keras = []
@@ -39,12 +43,14 @@ def batch_set_value(original: Function, tuples: Iterable[tuple[tf.Variable, Tens
     # Keras's session cannot run a model that is spread over replicas, or a function's ops.
     has_a_session = not (tf.distribute.has_strategy() or tf.inside_function())
     is_a_reset = records.activity.get() is Activity.RESET
-    if record.mode is None or (has_a_session and not is_a_reset):
-        original(for_keras)
+    is_being_built = record.start.session is None
+    if record.mode is None or (has_a_session and is_being_built and not is_a_reset):
+        with holding(_is_noted, True):
+            original(for_keras)
 
 
 def batch_get_value(original: Function, tensors: Sequence[tf.Variable]) -> list[npt.ArrayLike]:
-    """Wraps `backend.batch_get_value`, so that `get_weights` gives what the model starts from."""
+    """Wraps `backend.batch_get_value`, so that `get_weights` gives the model's own values."""
     record = records.in_a_model_fn()
     if record is None or not all(graphs.belongs_to(each, record.graph) for each in tensors):
         return original(tensors)  # type: ignore[no-any-return]
@@ -91,7 +97,7 @@ def watch_learning_rate(
     rate = watch_new_variable(original, optimizer, *args, **kwargs)
     if (record := records.in_a_model_fn()) is None:
         return rate
-    record.optimizers.append(optimizer)
+    record.optimizers.made.append(optimizer)
     if isinstance(rate, tf.Variable):
         patch_object(rate, "assign", functools.partial(_assign_in_each_step, rate))
     return rate
@@ -100,7 +106,7 @@ def watch_learning_rate(
 def _assign_in_each_step(
     variable: tf.Variable, original: Function, value: TensorLike, *args: object, **kwargs: object
 ) -> object:
-    record = records.current()
+    record = records.ours()
     if record is None or start_values.is_start_value(record, variable, value):
         return original(value, *args, **kwargs)
     with spans.recording(record, Activity.CALL):
@@ -110,9 +116,14 @@ def _assign_in_each_step(
 def _assign(
     variable: tf.Variable, original: Function, value: TensorLike, *args: object, **kwargs: object
 ) -> object:
-    record = records.current()
+    record = records.ours()
     # Keras's own session sets a variable by assigning a placeholder to it.
     is_keras_own = any(op.type == "Placeholder" for op in graphs.ops_of(value))
+    if record is not None and is_keras_own and not (_is_noted.get() or records.activity.get()):
+        validation.warn(
+            f"The value that Keras's set_value gives {variable.name!r} is lost, since that "
+            "function was imported by name. Call it as tf.keras.backend.set_value."
+        )
     if (
         record is not None
         and not is_keras_own

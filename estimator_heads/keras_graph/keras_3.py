@@ -17,7 +17,7 @@ from estimator_heads.type_aliases import TensorLike, Variable
 
 def assign(original: Function, variable: Variable, value: TensorLike) -> TensorLike:
     """Wraps `Variable.assign`, which `assign_add`, `set_weights` and every loader call."""
-    record = records.current()
+    record = records.ours()
     if record is None or keras_compat.is_inferring_shapes():
         return original(variable, value)
     if start_values.is_start_value(record, tf_variable(variable), value):
@@ -25,14 +25,14 @@ def assign(original: Function, variable: Variable, value: TensorLike) -> TensorL
         return value
     if records.activity.get() not in (None, Activity.OPTIMIZER_STEP):
         return original(variable, value)
-    record.assigned_directly.update(graphs.ops_of(tf_variable(variable)))
+    record.start.assigned_directly.update(graphs.ops_of(tf_variable(variable)))
     with spans.recording(record, Activity.CALL):
         return original(variable, value)
 
 
 def read_start_value(original: Function, variable: Variable) -> npt.ArrayLike:
     """Wraps `Variable.numpy`, so that `get_weights` can hand one layer's weights to another."""
-    record = records.current()
+    record = records.ours()
     if record is None or not graphs.belongs_to(tf_variable(variable), record.graph):
         return original(variable)  # type: ignore[no-any-return]
     return start_values.start_value(record, tf_variable(variable))

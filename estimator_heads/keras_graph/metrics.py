@@ -17,17 +17,15 @@ from estimator_heads.type_aliases import KerasMetric
 
 
 def watch_new_metric(
-    original: Function, kind: type, /, *args: object, **kwargs: object
-) -> KerasMetric:
-    """Wraps `Metric.__new__`."""
-    is_plain = original is object.__new__  # That one takes no arguments.
-    metric = original(kind) if is_plain else original(kind, *args, **kwargs)
+    original: Function, metric: KerasMetric, /, *args: object, **kwargs: object
+) -> None:
+    """Wraps `Metric.__init__`."""
+    original(metric, *args, **kwargs)
     if records.current() is not None:
         patch_object(metric, "result", functools.partial(_record_result, metric))
         if not isinstance(metric, RunningMetric):  # A head updates and resets those by itself.
             patch_object(metric, "update_state", functools.partial(_record_update, metric))
             layers.watch_methods(metric)
-    return metric
 
 
 def variables_of(metric: KerasMetric) -> list[tf.Variable]:
@@ -54,11 +52,11 @@ def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, lis
     """The writes that each metric's `update_state` built, or that reset it, by the metric's id."""
     if record is None or not metrics:
         return {id(metric): list(getattr(metric, "updates", [])) for metric in metrics}
-    record.evaluated.update(map(id, metrics))
+    record.reports.evaluated.update(map(id, metrics))
     arguments = [
         op
-        for span in record.all_spans()
-        if id(span.owner) in record.evaluated and span.activity is Activity.METRIC_UPDATE
+        for span in record.timeline.all_spans()
+        if id(span.owner) in record.reports.evaluated and span.activity is Activity.METRIC_UPDATE
         for op in span.inputs
     ]
     run = writes.Run(record, arguments)
@@ -80,7 +78,7 @@ def _updates(record: Record | None, metrics: list[KerasMetric]) -> dict[int, lis
 def _record_update(
     metric: KerasMetric, original: Function, /, *args: object, **kwargs: object
 ) -> object:
-    """In a graph this gives an op, as programs that were written for Keras 2 expect."""
+    """In a model of ours this gives an op, as programs for Keras 2 expect."""
     graph = tf.compat.v1.get_default_graph()
     if (record := records.current()) is None:
         return original(*args, **kwargs)
@@ -88,7 +86,7 @@ def _record_update(
     with spans.recording(record, Activity.METRIC_UPDATE, metric, [args, kwargs]):
         with graphs.new_ops() as built:
             result = original(*args, **kwargs)
-        if graph_internals.orders_its_ops(graph):
+        if graph_internals.orders_its_ops(graph) or not record.is_ours:
             return result
         initializers = {p.initializer for v in variables_of(metric) for p in graphs.parts(v)}
         own = [op for op in built if graphs.written_handles(op) and op not in initializers]
@@ -101,9 +99,9 @@ def _record_update(
 def _record_result(
     metric: KerasMetric, original: Function, /, *args: object, **kwargs: object
 ) -> object:
-    result, record = original(*args, **kwargs), records.current()
+    result, record = original(*args, **kwargs), records.ours()
     if record is not None and records.activity.get() in (None, Activity.CALL):
         # Keras 3 may give the variable itself, which a hook would read at no particular time.
         result = tf.nest.map_structure(tf.convert_to_tensor, result)
-        record.results.append((metric, graphs.ops_of(result)))
+        record.reports.results.append((metric, graphs.ops_of(result)))
     return result

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -10,9 +9,9 @@ import tensorflow as tf
 from estimator_heads import graphs, optimizers
 from estimator_heads.compat import graph_internals, keras_compat, keras_optimizers
 from estimator_heads.compat.patching import Function
-from estimator_heads.keras_graph import averages, layers, spans
+from estimator_heads.keras_graph import averages, layers, spans, trainable
 from estimator_heads.keras_graph import record as records
-from estimator_heads.keras_graph.record import Activity, Record, ReturnedStep
+from estimator_heads.keras_graph.record import Activity, Record
 from estimator_heads.optimizers import Adapter, settings
 from estimator_heads.type_aliases import GradientPairs, Optimizer, Optimizers
 
@@ -20,7 +19,9 @@ from estimator_heads.type_aliases import GradientPairs, Optimizer, Optimizers
 def shared_adapter(owner: str, optimizer: Optimizers) -> Adapter:
     """An adapter that shares its state with every other use of the optimizer in this graph."""
     record = records.current()
-    return optimizers.adapter_for(owner, optimizer, None if record is None else record.adapters)
+    return optimizers.adapter_for(
+        owner, optimizer, None if record is None else record.optimizers.adapters
+    )
 
 
 @contextlib.contextmanager
@@ -42,10 +43,13 @@ def optimizer_step(
 ) -> tf.Operation:
     """An op that applies the gradients once any `loss` is computed, and advances any `step`."""
     first = [] if loss is None else [loss]
+    earlier = len(tf.compat.v1.global_variables())
     with taking_a_step(first), tf.control_dependencies(first):
         update = optimizers.apply_and_count(adapter, pairs, step)
     if (record := records.current()) is not None:
         averages.note_in_checkpoints(record, adapter.moving_averages())
+        if not trainable.were_all_trained_before(record, [variable for _, variable in pairs]):
+            record.start.optional_variables += tf.compat.v1.global_variables()[earlier:]
     return update
 
 
@@ -80,14 +84,7 @@ def reroute(
     with taking_a_step(called=optimizer):
         update = optimizer_step(adapter, pairs, None)
     _use_the_built_loss_scale(record, optimizer, adapter)
-    step = ReturnedStep(op=tf.group(update), unseen_copy=tf.group(update))
-    record.optimizer_steps.append(step)
-    return step.op
-
-
-def is_kept_by_the_program(step: ReturnedStep) -> bool:
-    """Whether the program still holds a step after its `model_fn` returned, as a hook would."""
-    return sys.getrefcount(step.op) > sys.getrefcount(step.unseen_copy)
+    return tf.group(update)
 
 
 def watch_new_optimizer(
@@ -95,17 +92,20 @@ def watch_new_optimizer(
 ) -> None:
     """Wraps Keras 3's `Optimizer.__init__`, since an optimizer's `build` may assign its slots."""
     original(optimizer, *args, **kwargs)
-    if (record := records.current()) is not None:
-        record.optimizers.append(optimizer)
+    if (record := records.ours()) is not None:
+        record.optimizers.made.append(optimizer)
         layers.watch_methods(optimizer)
 
 
-def set_iterations(optimizer: Optimizer, counter: tf.Variable) -> None:
+def set_iterations(original: Function, optimizer: Optimizer, counter: tf.Variable) -> None:
     """The setter of `iterations` that Keras 3 lacks. Estimator programs assign the global step."""
-    if records.current() is None or not hasattr(counter, "handle"):
+    if records.ours() is None:
+        original(optimizer, counter)
+        return
+    if not hasattr(counter, "handle"):
         raise AttributeError(
-            "Keras 3's iterations can be set only in a model_fn, and to a resource variable such "
-            f"as the global step, got {counter!r}."
+            "Keras 3's iterations can be set only to a resource variable such as the global step, "
+            f"got {counter!r}."
         )
     settings.count_with(optimizer, counter)
 
@@ -116,12 +116,14 @@ def defer_loss_scale(original: Function, optimizer: Optimizer, loss: tf.Tensor) 
     if record is None or optimizer.built or tf.compat.v1.get_default_graph() is not record.graph:
         return original(optimizer, loss)
     scale = tf.identity(float(optimizer.initial_scale))
-    record.early_loss_scales.append((optimizer, scale))
+    record.optimizers.early_loss_scales.append((optimizer, scale))
     return loss * tf.cast(scale, loss.dtype)
 
 
 def _use_the_built_loss_scale(record: Record, optimizer: Optimizer, adapter: Adapter) -> None:
-    for scale in (scale for owner, scale in record.early_loss_scales if owner is optimizer):
+    for scale in (
+        scale for owner, scale in record.optimizers.early_loss_scales if owner is optimizer
+    ):
         variable = keras_compat.tf_variable(adapter.optimizer.dynamic_scale)
         # This is the read that the variable was made with, which comes before the step's write.
         read = tf.compat.v1.get_default_graph().as_graph_element(graphs.parts(variable)[0])

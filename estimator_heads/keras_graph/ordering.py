@@ -99,20 +99,20 @@ def _started(record: Record, op: tf.Operation) -> tf.Operation:
     """An op to delay in place of `op`."""
     if op.type not in graphs.CALLS:
         return op
-    if op not in record.started:
-        record.started[op] = graphs.gate_of(op)
-    return record.started[op]
+    if op not in record.timeline.started:
+        record.timeline.started[op] = graphs.gate_of(op)
+    return record.timeline.started[op]
 
 
 def _finished(record: Record, op: tf.Operation) -> tf.Operation:
     """An op to wait for in place of `op`, since a loop or branch runs only for its outputs."""
     if op.type not in graphs.CALLS or not op.outputs:
         return op
-    if op not in record.finished:
+    if op not in record.timeline.finished:
         with graph_internals.beside(op):
             values = [tf.identity(value) for value in op.outputs if value.dtype != tf.resource]
-            record.finished[op] = tf.group(values or op)
-    return record.finished[op]
+            record.timeline.finished[op] = tf.group(values or op)
+    return record.timeline.finished[op]
 
 
 def _runnable_from_here(record: Record, write: tf.Operation) -> tf.Operation | None:

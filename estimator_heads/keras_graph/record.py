@@ -48,28 +48,8 @@ class Span:
 
 
 @dataclass
-class ReturnedStep:
-    """What a program's own call of a Keras optimizer returned.
-
-    Attributes:
-        op: Trains.
-        unseen_copy: An op like it that the program never saw. See `is_kept_by_the_program`.
-    """
-
-    op: tf.Operation
-    unseen_copy: tf.Operation
-
-
-@dataclass
-class Record:
-    """Everything that is known of Keras in one graph, its loops, branches and functions."""
-
-    graph: tf.Graph
-
-    mode: str | None = None
-    """Set if an Estimator builds the graph."""
-
-    # What ran, and where. See `spans`, `writes` and `ordering`.
+class Timeline:
+    """What ran, and where. See `spans`, `writes` and `ordering`."""
 
     spans: dict[tf.Graph, list[Span]] = field(default_factory=lambda: collections.defaultdict(list))
     """By the graph or function body that holds their ops, in the order in which they began."""
@@ -89,65 +69,6 @@ class Record:
     finished: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     """For a loop, branch or function call, an op that runs once the call has."""
 
-    # Layers and metrics.
-
-    layers: dict[int, Layer] = field(default_factory=dict)
-    """Those that were made or called, by id. Only they know which variables are frozen."""
-
-    called_while_trainable: dict[int, bool] = field(default_factory=dict)
-    """For each layer that was called, by id, whether it was unfrozen in any call."""
-
-    penalties: dict[int, list[tf.Operation]] = field(default_factory=dict)
-    """What the program got from the `losses` of a layer, or of one around it, by the layer's id."""
-
-    results: list[tuple[KerasMetric, list[tf.Operation]]] = field(default_factory=list)
-    """The metrics whose result the program asked for, each with that result."""
-
-    evaluated: set[int] = field(default_factory=set)
-    """The ids of the metrics that a spec holds in `eval_metric_ops`."""
-
-    # How a session starts. See `start_values` and `restoring`.
-
-    start_values: dict[tf.Tensor, npt.ArrayLike] = field(default_factory=dict)
-    """The arrays to feed to initializers, by the tensor that they replace."""
-
-    assigned_directly: set[tf.Operation] = field(default_factory=set)
-    """The ops of the variables that the `model_fn` itself assigns to in each step."""
-
-    start_values_set_at: dict[tf.Operation, int] = field(default_factory=dict)
-    """By the op of a variable, how many ops the graph had when its start value was last set."""
-
-    start_writes: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
-    """By the op of a variable, the assignment to it that runs after the initializers."""
-
-    seed_states: list[Variable] = field(default_factory=list)
-    """The variables of Keras 3's seed generators."""
-
-    optional_variables: list[tf.Variable] = field(default_factory=list)
-    """Those that start afresh if a checkpoint lacks them."""
-
-    unrestored_variables: list[tf.Variable] = field(default_factory=list)
-    """Those that are saved for other graphs to read, and never restored."""
-
-    # Optimizers, summaries and seeds.
-
-    adapters: AdapterCache = field(default_factory=dict)
-    """One adapter for each optimizer, so that all its uses share their state."""
-
-    optimizers: list[Optimizer] = field(default_factory=list)
-    """The Keras optimizers that were made, which have variables before their first step."""
-
-    optimizer_steps: list[ReturnedStep] = field(default_factory=list)
-
-    early_loss_scales: list[tuple[Optimizer, tf.Tensor]] = field(default_factory=list)
-    """What stands in for the loss scale of an optimizer that is not built yet."""
-
-    summaries: list[tf.Tensor] = field(default_factory=list)
-    """The `tf.summary` calls that write to a writer of the program's own."""
-
-    seed_sources: dict[int, random.Random] = field(default_factory=dict)
-    """By the graph's seed, where the seeds of unseeded layers come from."""
-
     def is_inside_a_layer(self, graph: tf.Graph | None = None) -> bool:
         """Whether a layer, loss or metric is building ops, in this graph or in any."""
         return any(
@@ -158,6 +79,111 @@ class Record:
     def all_spans(self) -> Iterator[Span]:
         for spans in self.spans.values():
             yield from spans
+
+
+@dataclass
+class Layers:
+    """The graph's layers, each by its id. See `layers` and `trainable`."""
+
+    seen: dict[int, Layer] = field(default_factory=dict)
+    """Those that were made or called. Only they know which variables are frozen."""
+
+    called_while_trainable: dict[int, bool] = field(default_factory=dict)
+    """For each that was called, whether it was unfrozen in any call."""
+
+    penalties: dict[int, list[tf.Operation]] = field(default_factory=dict)
+    """What the program got from its `losses`, or from those of a layer around it."""
+
+    def built(self) -> list[Layer]:
+        return [layer for layer in self.seen.values() if getattr(layer, "built", False)]
+
+
+@dataclass
+class Reports:
+    """What the program reads of its metrics, and writes as summaries."""
+
+    results: list[tuple[KerasMetric, list[tf.Operation]]] = field(default_factory=list)
+    """The metrics whose result the program asked for, each with that result."""
+
+    evaluated: set[int] = field(default_factory=set)
+    """The ids of the metrics that a spec holds in `eval_metric_ops`."""
+
+    summaries: list[tf.Tensor] = field(default_factory=list)
+    """The `tf.summary` calls that write to a writer of the program's own."""
+
+
+@dataclass
+class Start:
+    """How a session starts. See `start_values` and `restoring`."""
+
+    values: dict[tf.Tensor, npt.ArrayLike] = field(default_factory=dict)
+    """The arrays to feed to initializers, by the tensor that they replace."""
+
+    set_at: dict[tf.Operation, int] = field(default_factory=dict)
+    """By the op of a variable, how many ops the graph had when its start value was last set."""
+
+    writes: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """By the op of a variable, the assignment to it that runs after the initializers."""
+
+    assigned_directly: set[tf.Operation] = field(default_factory=set)
+    """The ops of the variables that the `model_fn` itself assigns to in each step."""
+
+    optional_variables: list[tf.Variable] = field(default_factory=list)
+    """Those that start afresh if a checkpoint lacks them."""
+
+    unrestored_variables: list[tf.Variable] = field(default_factory=list)
+    """Those that are saved for other graphs to read, and never restored."""
+
+    former_names: dict[str, str] = field(default_factory=dict)
+    """For the name of a variable, one that it had where it was not trained."""
+
+    session: tf.compat.v1.Session | None = None
+    """Once it has started, it holds the variables' values."""
+
+
+@dataclass
+class Optimizers:
+    """The graph's optimizers. See `optimizer_steps`."""
+
+    made: list[Optimizer] = field(default_factory=list)
+    """Keras's, which have variables before their first step."""
+
+    adapters: AdapterCache = field(default_factory=dict)
+    """One adapter for each optimizer, so that all its uses share their state."""
+
+    early_loss_scales: list[tuple[Optimizer, tf.Tensor]] = field(default_factory=list)
+    """What stands in for the loss scale of an optimizer that is not built yet."""
+
+
+@dataclass
+class Seeds:
+    """Keras's randomness. See `seeds`."""
+
+    states: list[Variable] = field(default_factory=list)
+    """The variables of Keras 3's seed generators."""
+
+    sources: dict[int, random.Random] = field(default_factory=dict)
+    """By the graph's seed, where the seeds of unseeded layers come from."""
+
+
+@dataclass
+class Record:
+    """Everything that is known of Keras in one graph, its loops, branches and functions."""
+
+    graph: tf.Graph
+
+    mode: str | None = None
+    """Set if an Estimator builds the graph."""
+
+    is_ours: bool = False
+    """Whether a model of ours is being built. In any other graph, Keras is only observed."""
+
+    timeline: Timeline = field(default_factory=Timeline)
+    layers: Layers = field(default_factory=Layers)
+    reports: Reports = field(default_factory=Reports)
+    start: Start = field(default_factory=Start)
+    optimizers: Optimizers = field(default_factory=Optimizers)
+    seeds: Seeds = field(default_factory=Seeds)
 
 
 activity: contextvars.ContextVar[Activity | None] = contextvars.ContextVar("activity", default=None)
@@ -192,6 +218,12 @@ def is_in_a_loop_or_branch(record: Record) -> bool:
     return is_in_a_body or graph_internals.is_in_v1_control_flow()
 
 
+def ours() -> Record | None:
+    """The current record, if it is of a model of ours. Only there may a wrapper change a result."""
+    record = current()
+    return record if record is not None and record.is_ours else None
+
+
 def in_a_model_fn() -> Record | None:
     """The current record, if it is of an Estimator's graph."""
     record = current()
@@ -207,4 +239,4 @@ def following_the_lead() -> Iterator[None]:
         yield
     finally:
         if (record := current()) is not None:
-            record.followers.append(range(start, graph.version))
+            record.timeline.followers.append(range(start, graph.version))

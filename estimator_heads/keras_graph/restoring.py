@@ -31,6 +31,8 @@ def restore(
     if record is None or record.mode is None or not tf.io.gfile.exists(f"{path}.index"):
         original(saver, sess, save_path)
         return
+    if sess.graph.finalized:  # A session that the `model_fn` opens for itself is not the model's.
+        record.start.session = sess
     stored = matching.entries_of(path)
     if matching.OBJECT_GRAPH in stored:  # TensorFlow matches that kind by its own means.
         original(saver, sess, path)
@@ -39,6 +41,11 @@ def restore(
     keys = {name: name for name in saved} | former_names.stored_names(
         record, set(saved), set(stored)
     )
+    keys |= {
+        new: old
+        for new, old in record.start.former_names.items()
+        if new not in stored and old in stored
+    }
     fresh = _fresh_variables(record, keys, stored)
     keys = {name: key for name, key in keys.items() if name not in fresh}
     forms = {name: savers.shape_and_dtype(saver, saved[name]) for name in keys}
@@ -55,10 +62,16 @@ def restore(
         averages.load_into_weights(sess, path)
 
 
+def note_former_name(name: str, former: str) -> None:
+    """Lets a variable also be restored from this name, with no optimizer's state beside it."""
+    if (record := records.current()) is not None:
+        record.start.former_names[name] = former
+
+
 def is_optional(variable: tf.Variable) -> bool:
     """Whether this is state that the model can do without, such as a running metric's."""
     record = records.current()
-    return record is not None and any(variable is each for each in record.optional_variables)
+    return record is not None and any(variable is each for each in record.start.optional_variables)
 
 
 def _fresh_variables(
@@ -66,15 +79,22 @@ def _fresh_variables(
 ) -> dict[str, tf.Variable]:
     """Those that are initialized and not restored, by name."""
     # Every session initializes a local variable anyway.
-    optional = record.optional_variables + record.graph.get_collection(
+    optional = record.start.optional_variables + record.graph.get_collection(
         tf.compat.v1.GraphKeys.LOCAL_VARIABLES
     )
     if record.mode != "train":  # Programs make their optimizer in every mode.
-        optional += [v for each in record.optimizers for v in keras_optimizers.variables_of(each)]
+        optional += [
+            v for each in record.optimizers.made for v in keras_optimizers.variables_of(each)
+        ]
     name = graphs.checkpoint_name
+    renamed = [f"{new}/" for new, old in record.start.former_names.items() if keys.get(new) == old]
+    every = record.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+    optional += [each for each in every if any(owner in name(each) for owner in renamed)]
     missing = [each for each in optional if keys.get(name(each)) not in stored]
     return {
-        name(each): each for each in record.unrestored_variables + missing if name(each) in keys
+        name(each): each
+        for each in record.start.unrestored_variables + missing
+        if name(each) in keys
     }
 
 

@@ -25,10 +25,9 @@ def local_init_feed_dict(original: Callable[[Scaffold], Feed], scaffold: Scaffol
 def init_fn(original: Callable[[Scaffold], InitFn], scaffold: Scaffold) -> InitFn:
     """Wraps the property `Scaffold.init_fn`, which runs only if there is no checkpoint."""
     record, given = records.current(), original(scaffold)
-    if record is None or not record.start_writes:
+    if record is None or not (record.is_ours or record.start.writes):
         return given
-
-    writes = _not_warm_started(record.graph, record.start_writes)
+    writes = record.start.writes and _not_warm_started(record.graph, record.start.writes)
 
     def write_then_initialize(session: Session) -> None:
         together: dict[tf.Operation, tf.Operation] = {}
@@ -39,6 +38,7 @@ def init_fn(original: Callable[[Scaffold], InitFn], scaffold: Scaffold) -> InitF
                 together = {}
             together[variable] = write
         session.run(list(together.values()))
+        record.start.session = session
         if given is not None:
             given(session)
 
@@ -59,9 +59,9 @@ def _not_warm_started(
 
 def _with_start_values(feed: Feed, variables: Sequence[tf.Variable]) -> Feed:
     record = records.current()
-    if record is None or not record.start_values:
+    if record is None or not record.start.values:
         return feed
     # The initializer of one variable may also compute from the initial value of another.
     sources = graphs.ancestors(p.initializer for each in variables for p in graphs.parts(each))
-    ours = {tensor: array for tensor, array in record.start_values.items() if tensor.op in sources}
+    ours = {tensor: array for tensor, array in record.start.values.items() if tensor.op in sources}
     return {**(feed or {}), **ours}

@@ -37,15 +37,15 @@ def note_new_generator(
 ) -> None:
     """Wraps Keras 3's `SeedGenerator.__init__`. Keras 2's checkpoints have no such state."""
     original(generator, *args, **kwargs)
-    if (record := records.current()) is not None:
-        record.seed_states.append(generator.state)
+    if (record := records.ours()) is not None:
+        record.seeds.states.append(generator.state)
 
 
 def draw(
     original: Function, generator: "tf.keras.random.SeedGenerator", ordered: bool = True
 ) -> tf.Tensor:
     """Wraps Keras 3's `SeedGenerator.next`."""
-    record, tower = records.current(), replicas.current()
+    record, tower = records.ours(), replicas.current()
     if record is None or keras_compat.is_inferring_shapes():
         return original(generator, ordered)
     graph = tf.compat.v1.get_default_graph()
@@ -64,4 +64,4 @@ def _seed_source() -> random.Random | None:
     record = records.in_a_model_fn()
     if record is None or (seed := record.graph.seed) is None:
         return None
-    return record.seed_sources.setdefault(seed, random.Random(seed))
+    return record.seeds.sources.setdefault(seed, random.Random(seed))

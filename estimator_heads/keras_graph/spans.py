@@ -20,36 +20,42 @@ def recording(
 ) -> Iterator[Span]:
     """Records the ops that the block builds as those of an activity.
 
-    A layer's own loops and branches run all their writes in order, as in a `tf.function`.
+    In a model of ours, a layer's own loops and branches then run all their writes in order, as in a
+    `tf.function`.
     """
     graph = tf.compat.v1.get_default_graph()
     inputs = [op for op in graphs.ops_of(arguments) if op.graph is graph]
     span = Span(activity, inputs, owner, replicas.current().leads, start=graph.version)
-    record.spans[graph].append(span)
-    _await_enclosing_bodies(record, graph)
-    record.open_spans.append((graph, span))
-    graph_internals.order_ops_of_new_bodies(graph, record.is_inside_a_layer(graph))
+    record.timeline.spans[graph].append(span)
+    record.timeline.open_spans.append((graph, span))
+    if record.is_ours:
+        _await_enclosing_bodies(record, graph)
+        graph_internals.order_ops_of_new_bodies(graph, record.timeline.is_inside_a_layer(graph))
     token = records.activity.set(activity)
     try:
         yield span
     finally:
         records.activity.reset(token)
         span.stop = graph.version
-        record.open_spans.remove((graph, span))
-        graph_internals.order_ops_of_new_bodies(graph, record.is_inside_a_layer(graph))
+        record.timeline.open_spans.remove((graph, span))
+        if record.is_ours:
+            graph_internals.order_ops_of_new_bodies(graph, record.timeline.is_inside_a_layer(graph))
 
 
 def _await_enclosing_bodies(record: Record, graph: tf.Graph) -> None:
     while graph is not record.graph:
-        if not graph_internals.orders_its_ops(graph) and graph not in record.awaited_bodies:
-            record.awaited_bodies.add(graph)
+        if (
+            not graph_internals.orders_its_ops(graph)
+            and graph not in record.timeline.awaited_bodies
+        ):
+            record.timeline.awaited_bodies.add(graph)
             graph_internals.when_traced(graph, functools.partial(_finish_body, record, graph))
         graph = graph.outer_graph
 
 
 def _finish_body(record: Record, body: tf.Graph) -> None:
     """Has the program's loop body or branch make Keras's writes before it gives its outputs."""
-    record.awaited_bodies.remove(body)
+    record.timeline.awaited_bodies.remove(body)
     run = writes.Run(record, graphs.ops_of(body.outputs))
     _warn_if_a_write_is_missed(run)
     if run.has_left_out_steps() and not run.trains():

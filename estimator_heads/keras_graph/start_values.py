@@ -10,6 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads import compat, evaluation, graphs
+from estimator_heads.compat.patching import Function
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph import spans, writes
 from estimator_heads.keras_graph.record import Activity, Record
@@ -23,6 +24,8 @@ def is_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> 
     activity = records.activity.get()
     if not graphs.belongs_to(variable, record.graph):
         return False
+    if record.start.session is not None:
+        return True
     if activity is Activity.RESET:
         return not writes.is_written_in_the_step(variable)
     if activity is not None:
@@ -35,16 +38,17 @@ def is_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> 
         return False
     # A constant that follows the program's own updates resets them, and noise that is not trained
     # is drawn anew.
-    is_a_reset = graphs.parts(variable)[0].op in record.assigned_directly
+    is_a_reset = graphs.parts(variable)[0].op in record.start.assigned_directly
     sources = graphs.ancestors(graphs.ops_of(value) if tf.is_symbolic_tensor(value) else [])
     is_noise = not variable.trainable and any(op.op_def.is_stateful for op in sources)
     return not (is_a_reset or is_noise)
 
 
 def set_start_value(record: Record, variable: tf.Variable, value: TensorLike) -> None:
+    """Sets where a variable starts. In a hook it has started, and gets the value at once."""
     for part in graphs.parts(variable):
-        record.start_writes.pop(part.op, None)
-        record.start_values_set_at[part.op] = record.graph.version
+        record.start.writes.pop(part.op, None)
+        record.start.set_at[part.op] = record.graph.version
     if any(map(_is_symbolic, tf.nest.flatten(value) if isinstance(value, list) else [value])):
         tensor = tf.convert_to_tensor(value)
         can_wait = not (
@@ -61,35 +65,55 @@ def set_start_value(record: Record, variable: tf.Variable, value: TensorLike) ->
             f"got {array.shape}."
         )
     for part in graphs.parts(variable):
-        record.start_values[graphs.initial_value(part)] = array
+        if record.start.session is None:
+            record.start.values[graphs.initial_value(part)] = array
+        else:
+            record.start.session.run(part.initializer, {graphs.initial_value(part): array})
 
 
 def start_value(record: Record, variable: tf.Variable) -> npt.ArrayLike:
-    """The value that a variable will start from. If that is random, it is drawn now, and kept."""
+    """The value that a variable will start from. If that is random, it is drawn now, and kept.
+
+    In a hook the variable has started, and this is its present value.
+    """
     first = graphs.parts(variable)[0]
-    if first.op in record.start_writes:
-        return _evaluate(record, record.start_writes[first.op].inputs[1])
-    if graphs.initial_value(first) not in record.start_values:
+    if record.start.session is not None:
+        return np.array(record.start.session.run(first))
+    if record.graph.finalized:
+        raise RuntimeError(
+            f"The value of {graphs.checkpoint_name(variable)!r} is in a session that another task "
+            "has started. Read it with the hook's own session, as in session.run(layer.weights)."
+        )
+    if first.op in record.start.writes:
+        return _evaluate(record, record.start.writes[first.op].inputs[1])
+    if graphs.initial_value(first) not in record.start.values:
         set_start_value(record, variable, _evaluate(record, graphs.initial_value(first)))
-    return np.array(record.start_values[graphs.initial_value(first)])
+    return np.array(record.start.values[graphs.initial_value(first)])
+
+
+def format_value(original: Function, tensor: tf.Tensor, specification: str) -> str:
+    """Wraps `__format__` of a graph's tensors. Loaders of weights report sizes as `f"{size:,}"`."""
+    if specification and (record := records.ours()) is not None and _is_fixed(tensor):
+        return format(_evaluate(record, tensor), specification)
+    return str(original(tensor, specification))
 
 
 def keep_setup_writes(record: Record, run: writes.Run) -> None:
     """Has a model also start with what a `build` assigned to TensorFlow's own variables."""
     for write in run.made_in_setup:
         variable = graphs.written_variables(write)[0]
-        is_outdated = run.position[write] < record.start_values_set_at.get(variable, 0)
+        is_outdated = run.position[write] < record.start.set_at.get(variable, 0)
         if not (is_outdated or any(map(_needs_more_than_variables, graphs.ops_of(write.inputs)))):
-            record.start_writes[variable] = write
-    in_order = sorted(record.start_writes.items(), key=lambda item: run.position[item[1]])
-    record.start_writes = dict(in_order)
+            record.start.writes[variable] = write
+    in_order = sorted(record.start.writes.items(), key=lambda item: run.position[item[1]])
+    record.start.writes = dict(in_order)
 
 
 def _assign_after_the_initializers(record: Record, variable: tf.Variable, value: tf.Tensor) -> None:
     """The variables that the value comes from may get theirs from a warm start."""
     with spans.recording(record, Activity.SETUP):
         for part in graphs.parts(variable):
-            record.start_writes[part.op] = tf.raw_ops.AssignVariableOp(
+            record.start.writes[part.op] = tf.raw_ops.AssignVariableOp(
                 resource=part.handle, value=tf.cast(value, part.dtype)
             )
 

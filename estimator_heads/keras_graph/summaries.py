@@ -30,7 +30,7 @@ def write(
         if not replicas.current().leads:
             return tf.constant(False)
         written = original(tag, tensor, step, metadata, name)
-        record.summaries += [written] if is_fetchable else []
+        record.reports.summaries += [written] if is_fetchable else []
         return written
     if not is_fetchable:
         validation.warn(

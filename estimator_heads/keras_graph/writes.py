@@ -1,6 +1,7 @@
 """Picks, from the writes that Keras built, those that eager Keras would make in a step."""
 
 import bisect
+import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -95,6 +96,15 @@ class Run:
         written = (graphs.written_variables(op) for op in self.needed - by_layers)
         return trainable & set().union(*written)
 
+    def variables_with_a_write(self) -> set[tf.Operation]:
+        """The ops of the variables that any op would write, initializers and set-up aside."""
+        counts = collections.Counter(
+            variable
+            for op in self.position.keys() - self.made_in_setup
+            for variable in graphs.written_variables(op)
+        )
+        return {variable for variable, count in counts.items() if count > 1}
+
     def has_left_out_steps(self) -> bool:
         return bool(self._left_out_steps)
 
@@ -116,7 +126,7 @@ class Run:
 
     def tower_of(self, op: tf.Operation) -> range | None:
         """The positions of the ops of the tower that built this one, unless that is the lead."""
-        followers = self._record.followers if self.graph is self._record.graph else []
+        followers = self._record.timeline.followers if self.graph is self._record.graph else []
         return next((tower for tower in followers if self.position.get(op, -1) in tower), None)
 
     def _runnable_update_ops(self) -> list[tf.Operation]:
@@ -126,8 +136,8 @@ class Run:
 
     def _recorded_writes(self) -> Iterator[tuple[tf.Operation, list[Span]]]:
         """Each write that Keras built, with the spans around it, outermost first."""
-        spans = self._record.spans.get(self.graph, [])
-        if not any(self._record.all_spans()):
+        spans = self._record.timeline.spans.get(self.graph, [])
+        if not any(self._record.timeline.all_spans()):
             return
         found = [op for op in self.position if graphs.written_handles(op)]
         positions = [self.position[op] for op in found]
@@ -138,11 +148,16 @@ class Run:
             for op in found[first:last]:
                 around[op].append(span)
         initialized: set[tf.Operation] = set()
+        # `init_from_checkpoint` gives a variable another initializer, even inside a layer's call.
+        variables = self._record.graph.get_collection(_KEYS.GLOBAL_VARIABLES)
+        initializers = {part.initializer for each in variables for part in graphs.parts(each)}
         for op in found:
             owner = graphs.written_handles(op)[0].op
             if owner.type in graphs.VARIABLES and owner not in initialized:
                 initialized.add(owner)  # A variable's first write is its initializer.
-            elif spans_of_op := around[op] + self._span_called_by(op, around[op]):
+            elif op not in initializers and (
+                spans_of_op := around[op] + self._span_called_by(op, around[op])
+            ):
                 yield op, spans_of_op
 
     def _span_called_by(self, op: tf.Operation, around: list[Span]) -> list[Span]:
@@ -160,7 +175,7 @@ class Run:
     def _writing_spans_of(self, body: tf.Graph) -> Iterator[Span]:
         """The spans of a function body, at any depth, that hold a write."""
         ops = body.get_operations()
-        for span in self._record.spans.get(body, []):
+        for span in self._record.timeline.spans.get(body, []):
             if any(map(graphs.written_handles, ops[span.start : span.stop])):
                 yield span
         for call in (op for op in ops if op.type in graphs.CALLS):

@@ -15,6 +15,7 @@ from estimator_heads import graphs
 from estimator_heads.compat.keras_compat import is_keras, is_keras_3
 from estimator_heads.optimizers.adapter import Adapter, Backpropagation
 from estimator_heads.optimizers.by_pattern import ByPatternAdapter, map_each_once
+from estimator_heads.optimizers.get_updates import GetUpdatesAdapter, has_only_get_updates
 from estimator_heads.optimizers.keras_2 import Keras2Adapter
 from estimator_heads.optimizers.keras_3 import Keras3Adapter
 from estimator_heads.optimizers.legacy_keras import LegacyKerasAdapter
@@ -57,6 +58,8 @@ def adapter_for(owner: str, optimizer: Optimizers, cache: AdapterCache | None = 
 def _new_adapter(owner: str, optimizer: Optimizer) -> Adapter:
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return V1Adapter(optimizer)
+    if has_only_get_updates(optimizer):
+        return GetUpdatesAdapter(optimizer)
     if not tf.compat.v1.executing_eagerly_outside_functions():
         optimizer = for_this_graph(owner, optimizer)
     if is_keras(optimizer, "OptimizerV2"):
@@ -93,4 +96,5 @@ def apply_and_count(
 
 def _is_optimizer(value: object) -> bool:
     is_v1 = isinstance(value, tf.compat.v1.train.Optimizer)
-    return is_v1 or is_keras(value, "OptimizerV2") or is_keras(value, "Optimizer")
+    is_of_keras = is_keras(value, "OptimizerV2") or is_keras(value, "Optimizer")
+    return is_v1 or is_of_keras or has_only_get_updates(value)

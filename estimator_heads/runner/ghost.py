@@ -6,6 +6,7 @@ the replica count.
 
 import concurrent.futures
 import contextvars
+import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
@@ -73,6 +74,7 @@ def built_apart(build: Callable[[], _T], mode: str) -> _T | Exception:
     Returns:
         What `build` returns, or else what it raises. A model may refuse a batch size in any way.
     """
+    _patch_tensorflow()
     seed = tf.compat.v1.get_default_graph().seed
 
     def build_in_a_new_graph() -> _T:
@@ -108,4 +110,6 @@ def _replica_count(original: Function, strategy: tf.distribute.Strategy) -> int:
     return 1 if _is_building.get() else int(original(strategy))
 
 
-patch(compat.strategy_base_class(), "num_replicas_in_sync", _replica_count)
+@functools.cache
+def _patch_tensorflow() -> None:
+    patch(compat.strategy_base_class(), "num_replicas_in_sync", _replica_count)

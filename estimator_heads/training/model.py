@@ -111,6 +111,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
 
     def call(self, features: Features, training: bool | None = None) -> Any:
         chosen = inputs.for_body(self.body, self.head, features, self.dtype)
+        self.step.note_inputs(chosen)
         with keras_graph.reading_only_rows():
             return self.body(chosen, training=training)
 
@@ -302,6 +303,12 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             `model.export_saved_model("served", build_parsing_serving_input_receiver_fn(spec))`
         """
         return saved_model.export(self, export_dir_base, serving_input_receiver_fn, assets_extra)
+
+    def export(self, filepath: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
+        """Keras's `export`, of the logits. `export_saved_model` serves the predictions."""
+        if keras_compat.KERAS_3 and len(args) < 3 and options.get("input_signature") is None:
+            options["input_signature"] = self.step.input_signature()
+        return super().export(filepath, *args, **options)
 
     def save(self, filepath: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         if str(filepath).endswith(".keras"):

@@ -7,6 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from estimator_heads import graphs, validation
+from estimator_heads.compat import keras_compat
+from estimator_heads.compat.keras_compat import tf_variable
 from estimator_heads.distribute.replicas import sum_over_replicas
 from estimator_heads.heads.core import sharing, tables
 from estimator_heads.heads.core.aliases import Logits, Penalties
@@ -31,6 +34,7 @@ class Step:
         self._model = model
         with model.distribute_strategy.scope():
             self.tally = Tally(model.head)
+        self._input_specs: object = None
         self.start_over()
 
     def on_this_replica(self, batch: Batch, training: bool) -> None:
@@ -54,6 +58,7 @@ class Step:
                 model.head.update_metrics(self.tally.metrics, features, logits, labels, penalties)
         self.tally.add_losses(losses, penalty, rows, all_rows)
         if training:
+            _warn_of_untracked(model, tape)
             gradients.minimize(model.optimizer, total, model.trainable_variables, tape)
 
     def on_all_replicas(self, batch: Batch, training: bool) -> tf.Tensor:
@@ -69,6 +74,18 @@ class Step:
         if self._xla_body is None:
             return model(features, training=False)
         return self._xla_body(inputs.for_body(model.body, model.head, features, model.dtype))
+
+    def note_inputs(self, given: object) -> None:
+        """Keeps the types of what the body was given. Keras does that only for its own layers."""
+        self._input_specs = tf.nest.map_structure(_for_any_batch, given)
+
+    def input_signature(self) -> list[object] | None:
+        """The body's declared inputs, or else those of its last call."""
+        body = self._model.body
+        if getattr(body, "inputs", None):
+            declared = body.inputs[0] if isinstance(body, tf.keras.Sequential) else body.input
+            return [tf.nest.map_structure(_for_any_batch, declared)]
+        return None if self._input_specs is None else [self._input_specs]
 
     def start_over(self, jit_compile: bool = False) -> None:
         """Forgets what belongs to the model's last `compile`."""
@@ -90,6 +107,30 @@ class Step:
             return self.tally.losses.state()
 
         return run if self._model.run_eagerly else _traced(run)
+
+
+def _warn_of_untracked(model: tf.keras.Model, tape: tf.GradientTape) -> None:
+    """Keras trains only its own weights, which in Keras 3 leaves out a loaded SavedModel's."""
+    known = {id(part) for each in model.weights for part in _with_parts(tf_variable(each))}
+    if others := [each.name for each in tape.watched_variables() if id(each) not in known]:
+        validation.warn(
+            f"HeadModel: the loss depends on the trainable variables {others!r:.400}, which no "
+            "step updates, since they are not among the model's weights. Load a SavedModel with "
+            "TFSMLayer, and make variables with add_weight."
+        )
+
+
+def _with_parts(variable: tf.Variable) -> list[tf.Variable]:
+    return [variable, *graphs.parts(variable)]
+
+
+def _for_any_batch(value: tf.Tensor) -> tf.TypeSpec | None:
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        return tf.type_spec_from_value(value)
+    if not (isinstance(value, tf.Tensor) or keras_compat.is_keras(value, "KerasTensor")):
+        return None
+    shape = tf.TensorShape(value.shape)
+    return tf.TensorSpec(tf.TensorShape([None]) + shape[1:] if shape.rank else shape, value.dtype)
 
 
 def _traced(function: Callable[[Any], Any], jit_compile: bool | None = None) -> Any:

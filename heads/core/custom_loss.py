@@ -78,12 +78,11 @@ class CustomLoss:
         if self._task.loss_width > 1:
             # Keras averages over the last axis. A new one of size 1 keeps each output's loss apart.
             labels, logits = labels[..., None], logits[..., None]
-        return tf.reshape(
-            on_own_rows(
+        with keras_graph.building_our_part():
+            losses = on_own_rows(
                 lambda: keras_graph.record_loss(self._loss_fn.call, labels, logits), like=logits
-            ),
-            [-1, self._task.loss_width],
-        )
+            )
+        return tf.reshape(losses, [-1, self._task.loss_width])
 
 
 def expects_predictions(loss_fn: LossFunction | None) -> bool:

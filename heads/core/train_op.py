@@ -36,7 +36,7 @@ def train_op(
     copy = replicas.current()
     if not copy.leads:
         return tf.no_op()
-    with copy.training():
+    with copy.training(), keras_graph.building_our_part():
         if training.train_op_fn is None:
             step = _minimize(owner, loss, training, copy)
         else:
@@ -49,7 +49,7 @@ def _minimize(
     owner: str, loss: tf.Tensor, training: Training, copy: replicas.Replicas
 ) -> tf.Operation:
     adapter = keras_graph.shared_adapter(owner, _without_cross_shard(owner, training.optimizer))
-    candidates = keras_graph.trainable_variables(training.trainable_variables)
+    candidates = keras_graph.trainable_variables(training.trainable_variables, loss)
     pairs = adapter.gradients(loss, candidates, optimizers.Backpropagation()) if candidates else []
     pairs = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
     if not pairs:

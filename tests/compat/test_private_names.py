@@ -5,15 +5,19 @@ A failure here names what a new release has changed. The other tests show what t
 
 import importlib
 import inspect
+import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 from estimator_heads.compat import patching, versions
+from estimator_heads.keras_graph import patches
 from tests import graphs
 from tests.graphs import v1
-from tests.stacks import HAS_ESTIMATOR, KERAS_3, ROOT
+from tests.stacks import HAS_ESTIMATOR, HAS_JAX, KERAS_3, ROOT
 
 pytestmark = pytest.mark.tf_keras
 optimizers = tf.keras.optimizers
@@ -52,6 +56,11 @@ def compiled_model():
     return model
 
 
+def table_with_buckets():
+    words = tf.lookup.KeyValueTensorInitializer(["a"], tf.constant([0], tf.int64))
+    return tf.lookup.StaticVocabularyTable(words, 2)
+
+
 def op():
     return tf.Graph().create_op("NoOp", [], [])
 
@@ -81,6 +90,7 @@ EVERYWHERE = [
     (lambda: v1.Session, "_do_call _make_callable_from_options"),
     (tf_module("client.session"), "_FetchMapper"),
     (lambda: tf_module("eager.context")().context(), "_config _initialized"),
+    (lambda: " ".join(sys.modules), "_api"),
     (tf.GradientTape, "_recording _tape"),
     (tf_module("ops.gradients_util"), "_GradientsHelper"),
     (tf_module("distribute.distribute_lib"), "StrategyBase"),
@@ -99,7 +109,12 @@ EVERYWHERE = [
     (source_of(tf_module("distribute.collective_all_reduce_strategy")), "_std_server_started"),
     (tf_module("tpu.tpu_system_metadata"), "_query_tpu_system_metadata"),
     (tf_module("ops.summary_ops_v2"), "_summary_state"),
-    (layer, "_losses _flatten_layers"),
+    (layer, "_losses _flatten_layers _maybe_build"),
+    (lambda: tf.keras.layers.Lambda(abs), "_output_shape"),
+    (lambda: tf.keras.layers.TextVectorization(), "_lookup_layer"),
+    (lambda: tf.keras.layers.StringLookup(), "_token_start_index _frozen_vocab_size"),
+    (lambda: tf.keras.activations.softmax(tf.ones([1, 2])), "_keras_logits"),
+    (table_with_buckets, "_table"),
     (averaging, "_iterations _learning_rate _model_variables_moving_average _use_weight_decay"),
     (averaging, "_exclude_from_weight_decay"),
     (compiled_model, "_jit_compile _compile_config"),
@@ -119,6 +134,7 @@ IN_KERAS_3 = [
     (averaging, "_trainable_variables _all_reduce_sum_gradients _get_variable_index"),
     (averaging, "_clip_gradients"),
     (compiled_model, "_maybe_symbolic_build _get_metrics_result_or_logs"),
+    (compiled_model, "_compute_loss _loss_tracker"),
     (lambda: tf.keras.metrics.Accuracy(), "_direction"),
     (lambda: keras_module("backend")().name_scope("a"), "_tf_name_scope name"),
     (
@@ -143,9 +159,16 @@ IN_KERAS_2 = [
 IN_THE_REAL_ESTIMATOR = [
     (lambda: tf.estimator.Estimator(lambda features: None), "_model_fn _call_model_fn")
 ]
+IN_JAX = [(module("jax"), "_src"), (module("jax._src.config"), "use_shardy_partitioner")]
 # Older versions of Keras 3 answer through `_use_weight_decay`.
 IN_NEW_KERAS_3 = [(averaging, "_is_excluded_from_weight_decay")]
+# These are Python's own, ends of names, or keys in a graph or checkpoint. The tests of the code
+# that reads such a key show whether it is still there.
+NOT_ATTRIBUTES = {"_abc_impl", "_asdict", "_replace", "_grad", "_power", "_cross_shard_groups"}
+NOT_ATTRIBUTES |= {"_CHECKPOINTABLE_OBJECT_GRAPH", "_class", "_XlaCompile", "_XlaScope"}
+NOT_ATTRIBUTES |= {"_tpu_replicate", "_tpu_train_op", "_xla_outside_compilation"}
 HERE = EVERYWHERE + (IN_KERAS_3 if KERAS_3 else IN_KERAS_2) + IN_THE_REAL_ESTIMATOR * HAS_ESTIMATOR
+HERE += IN_JAX * HAS_JAX
 HERE += IN_NEW_KERAS_3 * (KERAS_3 and versions.release_of(tf.keras.__version__) >= (3, 16))
 
 
@@ -163,19 +186,22 @@ def test_the_name_is_still_there(get, name, tmp_path, monkeypatch):
 
 def test_every_private_name_in_the_source_is_listed_here():
     everything = EVERYWHERE + IN_KERAS_3 + IN_NEW_KERAS_3 + IN_KERAS_2 + IN_THE_REAL_ESTIMATOR
-    listed = {name for _, names in everything for name in names.split()}
-    package = ROOT / "estimator_heads"
-    files = [*package.glob("compat/*.py"), *package.glob("keras_graph/*.py")]
+    listed = {name for _, names in everything + IN_JAX for name in names.split()}
+    # `os.walk` can follow the links to `heads/`, `replicated/` and `export/`.
+    folders = os.walk(ROOT / "estimator_heads", followlinks=True)
+    files = [Path(top, name) for top, _, names in folders for name in names if name.endswith(".py")]
     source = "".join(file.read_text() for file in files)
-    used = set(re.findall(r"(?<!self)(?<!run)[.\"](_[a-zA-Z]\w+)", source))
-    ours = set(re.findall(r"(?:def |class |^)(_\w+)", source, re.MULTILINE)) - listed
+    used = set(re.findall(r"(?<!self)(?<!\.\.)[.\"](_[a-zA-Z]\w+)", source))
+    ours = set(re.findall(r"(?:def |class |^ *|self\.)(_\w+)(?=[(:,]| =)", source, re.MULTILINE))
     assert len(used) > 30
-    assert used - listed - ours - {"_class", "_power", "_replace"} == set()
+    assert "heads/multi_class.py" in str(files)
+    assert used - listed - ours - NOT_ATTRIBUTES == set()
 
 
-def test_the_architecture_page_lists_all_that_importing_changes():
+def test_the_architecture_page_lists_all_that_is_patched():
+    patches.install()
     page = (ROOT / "docs/architecture.md").read_text()
-    section = page[page.index("## What importing changes") :]
+    section = page[page.index("## What is patched") :]
     assert len(patching.PATCHES) > 20
     assert {
         name for _, name in patching.PATCHES if not re.search(rf"[`.]{name}`", section)

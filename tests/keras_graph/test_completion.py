@@ -313,6 +313,20 @@ def test_a_step_that_is_kept_where_there_is_no_hook_is_run(tmp_path):
     assert estimator.get_variable_value("w") == pytest.approx(0.64)
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_left_out_step_beside_a_stock_hook_is_run_whoever_holds_it(tmp_path, is_kept):
+    def model_fn(features, labels, mode):
+        w = v1.get_variable("w", initializer=1.0)
+        kept.extend([tf.keras.optimizers.SGD(0.1).apply_gradients([(2 * w, w)])] * is_kept)
+        counted, logging = v1.train.get_global_step().assign_add(1), v1.train.NanTensorHook(w * 1)
+        return eh.EstimatorSpec(mode, None, w * 1, counted, training_hooks=[logging])
+
+    kept = []
+    with pytest.warns(match="run with it"):
+        estimator = harness.NATIVE(model_fn, tmp_path).train(ones, steps=2)
+    assert estimator.get_variable_value("w") == pytest.approx(0.64)
+
+
 def tied_table(x):
     table = tf.keras.layers.Embedding(1, 1, embeddings_initializer="ones")
     table.build(None)

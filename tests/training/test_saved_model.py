@@ -193,3 +193,13 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(TypeError, match="serving_input_receiver_fn must be a function"):
         binary().export_saved_model(tmp_path, {"x": tf.TensorSpec([None, 3])})
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("declares_its_input", [False, True])
+def test_keras_s_own_export_serves_the_logits_after_fit(tmp_path, declares_its_input):
+    dense, x = tf.keras.layers.Dense(1), np.float32([[1, 2], [3, 4], [5, 6]])
+    body = tf.keras.Sequential([tf.keras.Input([2]), dense]) if declares_its_input else dense
+    (model := eh.training.HeadModel(body, eh.BinaryClassHead())).compile("sgd")
+    model.fit(x[:2], np.array([0, 1]), verbose=0)
+    model.export(str(tmp_path))
+    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path)).serve(x), model(x), 1e-6)

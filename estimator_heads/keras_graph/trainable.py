@@ -1,0 +1,144 @@
+"""Which of a graph's variables are trained: those that Keras's `fit` would train.
+
+The graph's own list does not say. It keeps the weights of a layer that was frozen later, and lacks
+those of a layer that was unfrozen later, and those of a loaded SavedModel.
+"""
+
+from collections.abc import Collection, Sequence
+
+import tensorflow as tf
+
+from estimator_heads import graphs, validation
+from estimator_heads.compat import graph_internals, keras_compat
+from estimator_heads.compat.keras_compat import tf_variable
+from estimator_heads.keras_graph import record as records
+from estimator_heads.keras_graph.record import Activity, Record
+from estimator_heads.type_aliases import Layer, Variable
+
+_v1 = tf.compat.v1
+
+
+def trainable_variables(
+    chosen: Sequence[Variable] | None = None, loss: tf.Tensor | None = None
+) -> list[Variable]:
+    """The variables to train for a loss: those `chosen`, or else all that are trainable.
+
+    Those come as Keras 3's wrappers where they have one, which name the optimizer's slots.
+    """
+    record = records.current() or Record(_v1.get_default_graph())
+    for layer in record.layers.built():
+        share_constraints(layer)
+    return _trainable(record, loss) if chosen is None else list(tf.nest.flatten(chosen))
+
+
+def _trainable(record: Record, loss: tf.Tensor | None) -> list[Variable]:
+    by_keras = {id(tf_variable(weight)): weight for weight in _trained_by_fit(record, loss)}
+    frozen = set(map(id, untrained_by_some_layer(record))) - by_keras.keys()
+    listed = [each for each in _v1.trainable_variables() if each.trainable]
+    # A variable that the program itself took off the list is neither of these, and stays off it.
+    unlisted = [
+        each
+        for each in _v1.global_variables()
+        if (
+            graph_internals.was_loaded(graphs.parts(each)[0])
+            if each.trainable
+            else id(each) in by_keras
+        )
+    ]
+    found = {id(each): each for each in (*listed, *unlisted) if id(each) not in frozen}
+    return [by_keras.get(key, variable) for key, variable in found.items()]
+
+
+def _trained_by_fit(record: Record, loss: tf.Tensor | None) -> list[Variable]:
+    """The trainable weights of a model that held all the graph's layers.
+
+    In Keras 3 each weight decides for itself. In Keras 2 a frozen layer hides all that it holds.
+    """
+    # Towers share variables. The earliest wrappers must win, since they have one device's names.
+    weights = [
+        weight
+        for layer in filter(keras_compat.is_keras_3, reversed(record.layers.seen.values()))
+        for weight in keras_compat.own_weights(layer)
+        if weight.trainable and (layer.trainable or keras_compat.is_keras(weight, "Variable"))
+    ]
+    layers = [layer for layer in record.layers.built() if not keras_compat.is_keras_3(layer)]
+    held = {id(each) for layer in layers for each in keras_compat.layers_within(layer)[1:]}
+    weights += [
+        each for layer in layers if id(layer) not in held for each in layer.trainable_weights
+    ]
+    found = set(map(id, weights))
+    for layer in (layer for layer in layers if layer.trainable):
+        own = keras_compat.own_weights(layer)
+        if not found.issuperset(map(id, own)) and _is_also_used_directly(record, layer, loss):
+            weights += own
+    return weights
+
+
+def _is_also_used_directly(record: Record, layer: Layer, loss: tf.Tensor | None) -> bool:
+    """Whether the loss uses a call of the layer that stands outside every frozen layer's."""
+    calls = [span for span in record.timeline.spans[record.graph] if span.activity is Activity.CALL]
+    frozen = [span for span in calls if not getattr(span.owner, "trainable", True)]
+    ops, used = record.graph.get_operations(), graphs.ancestors(graphs.ops_of(loss))
+    return any(
+        not used.isdisjoint(ops[call.start : call.stop])
+        and not any(outer.start <= call.start < (outer.stop or 0) for outer in frozen)
+        for call in calls
+        if call.owner is layer
+    )
+
+
+def untrained_by_some_layer(record: Record) -> list[tf.Variable]:
+    """The variables that a layer holds and does not train. Another layer may train some of them."""
+    layers = record.layers.built()
+    frozen = [weight for layer in layers for weight in layer.non_trainable_weights]
+    for layer in record.layers.seen.values():  # A model that is never called is not built.
+        frozen += [] if getattr(layer, "trainable", True) else keras_compat.own_weights(layer)
+    # Keras 2 does not count the state of a stateful RNN among its weights.
+    states = tf.nest.flatten([getattr(layer, "states", []) for layer in layers])
+    return [tf_variable(each) for each in (*frozen, *states) if tf.is_tensor(each)]
+
+
+def were_all_trained_before(record: Record, variables: Sequence[Variable]) -> bool:
+    """Whether version 0.2 trained these too. If not, its checkpoints lack the optimizer's state."""
+    listed = {id(each) for each in _v1.trainable_variables() if each.trainable}
+    before = listed - set(map(id, untrained_by_some_layer(record)))
+    return before.issuperset(id(tf_variable(each)) for each in variables)
+
+
+def share_constraints(layer: Layer) -> None:
+    """Keras 3 keeps a constraint on its wrapper, which an optimizer may not be given."""
+    for weight in keras_compat.own_weights(layer) if keras_compat.is_keras_3(layer) else ():
+        if weight.constraint is not None and tf_variable(weight) is not None:
+            for part in graphs.parts(tf_variable(weight)):
+                graph_internals.set_constraint(part, weight.constraint)
+
+
+def warn_of_trained_frozen(record: Record, updated: Collection[tf.Operation]) -> None:
+    """A GAN freezes a layer between two steps, so only one that was frozen in each call counts."""
+    calls = record.layers.called_while_trainable
+    layers = [record.layers.seen[key] for key, was_trainable in calls.items() if not was_trainable]
+    weights = [weight for layer in layers for weight in keras_compat.own_weights(layer)]
+    frozen = set(graphs.ops_of(list(map(tf_variable, weights)))).intersection(updated)
+    if frozen and (frozen := frozen - _ops_of(_trained_by_fit(record, None))):
+        validation.warn(
+            f"The train_op trains {sorted(op.name for op in frozen)}, whose layers are frozen. "
+            "Give the optimizer the model's trainable_weights, or pass it to a head."
+        )
+
+
+def warn_of_untrained(record: Record, loss: tf.Tensor, updated: Collection[tf.Operation]) -> None:
+    """Warns of the trainable variables that have a gradient, and are not among those `updated`."""
+    floats = [each for each in _trainable(record, loss) if tf.as_dtype(each.dtype).is_floating]
+    if not (left := _ops_of(floats).difference(updated)):
+        return
+    if left := left & graphs.ancestors([loss.op], stop=lambda op: op.type == "StopGradient"):
+        validation.warn(
+            f"The loss depends on the trainable variables {sorted(op.name for op in left)!r:.400}, "
+            "which no step updates. To train them, give them to the optimizer, or pass that to a "
+            "head with no trainable_variables. To keep them fixed, set trainable = False, or put "
+            "tf.stop_gradient after them."
+        )
+
+
+def _ops_of(variables: Sequence[Variable]) -> set[tf.Operation]:
+    return {graphs.parts(tf_variable(each))[0].op for each in variables}
