@@ -1,5 +1,6 @@
 """What the library needs of `tf.feature_column` beyond the functions that make columns."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -52,3 +53,18 @@ def parse_spec(columns: list[Column]) -> dict[str, object]:
     is_old = any(map(needs_the_v1_functions, columns))
     module = tf.compat.v1.feature_column if is_old else tf.feature_column
     return dict(module.make_parse_example_spec(columns))
+
+
+def normalizers_of(column: Column) -> list[Callable[[tf.Tensor], tf.Tensor]]:
+    """The `normalizer_fn` of a column, and those of the columns that it is made from."""
+    parents = filter(is_a_column, column.parents)
+    found = [
+        getattr(column, "normalizer_fn", None),
+        *(fn for p in parents for fn in normalizers_of(p)),
+    ]
+    return [function for function in found if function is not None]
+
+
+def with_inner_tables(tables: Iterable[object]) -> list[object]:
+    """A table with buckets for unknown words hides its vocabulary's file from an export."""
+    return [each for table in tables for each in (table, getattr(table, "_table", None)) if each]

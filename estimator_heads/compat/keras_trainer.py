@@ -1,12 +1,13 @@
-"""The private names of Keras's `fit` and `evaluate` that `HeadModel` needs."""
+"""The private names of Keras's `fit` and `evaluate` that we need to take their steps."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads.compat.keras_compat import KERAS_3
+from estimator_heads.compat.keras_compat import KERAS_3, is_keras_3, source_module
 from estimator_heads.compat.patching import replaced
 from estimator_heads.type_aliases import KerasMetric
 
@@ -59,3 +60,34 @@ def without_jit(model: "tf.keras.Model") -> contextlib.AbstractContextManager[No
     """Hides a model's `jit_compile`, whose setter makes Keras 2 forget its traced steps."""
     hidden = replaced(model, "_jit_compile", False)
     return hidden if model.jit_compile else contextlib.nullcontext()
+
+
+def compile_in_a_graph(model: "tf.keras.Model", arguments: Mapping[str, object]) -> None:
+    """Gives a model its losses and metrics. In a graph, Keras 2's `compile` is an older one."""
+    if is_keras_3(model):
+        model.compile(optimizer=None, jit_compile=False, **arguments)
+        return
+    keras = sys.modules[tf.keras.Model.__module__.partition(".")[0]]
+    containers, names = source_module(keras, "engine.compile_utils"), model.output_names
+    model.compiled_loss = containers.LossesContainer(
+        arguments["loss"], arguments["loss_weights"], names
+    )
+    model.compiled_metrics = containers.MetricsContainer(
+        arguments["metrics"], arguments["weighted_metrics"], names
+    )
+
+
+def loss_of(model: "tf.keras.Model", *batch: object, training: bool) -> tf.Tensor:
+    """`compute_loss(x, y, y_pred, sample_weight)`, with `training` if the model's takes that."""
+    return (
+        model._compute_loss(*batch, training) if is_keras_3(model) else model.compute_loss(*batch)
+    )
+
+
+def updated_metrics(model: "tf.keras.Model", *batch: object) -> dict[str, KerasMetric]:
+    """Calls `compute_metrics`, and returns the metrics by the keys that `evaluate` gives them."""
+    model.compute_metrics(*batch)
+    if not is_keras_3(model):
+        found = [*model.compiled_loss.metrics[1:], *model.compiled_metrics.metrics, *model.metrics]
+        return {metric.name: metric for metric in found}
+    return {metric.name: metric for metric in model.metrics if metric is not model._loss_tracker}

@@ -120,9 +120,10 @@ class CannedModel:
             named_optimizers.get_optimizer_instance,
             named_optimizers.get_optimizer_instance_v2,
         )
-        optimizer = (v1_form if self.is_v1 else v2_form)(
-            self.optimizers[scope], self._learning_rate(scope)
-        )
+        given, rate = self.optimizers[scope], self._learning_rate(scope)
+        if given is None and scope == "linear" and self.wide and not self._is_combined:
+            given, rate = "Ftrl", min(_WIDE_RATE, 1 / math.sqrt(len(self.wide.columns)))
+        optimizer = (v1_form if self.is_v1 else v2_form)(given, rate)
         is_scoped = self.is_v1 and not self._is_combined and scope != "baseline"
         if is_scoped and isinstance(optimizer, _v1.train.Optimizer):
             optimizer = copy.copy(optimizer)

@@ -86,7 +86,7 @@ class ColumnReader:
     def __init__(self, owner: str, features: Features, state: ColumnState) -> None:
         if not isinstance(features, Mapping):
             raise ValueError(f"{owner}: features must be a dict by name, got {features!r:.200}.")
-        self._features, self._state = features, state
+        self._owner, self._features, self._state = owner, features, state
         self._cache = feature_columns.TransformationCache(features)
 
     def dense(self, column: Column) -> tf.Tensor:
@@ -131,13 +131,31 @@ class ColumnReader:
             kept = tf.reshape(tf.where(ids >= 0), [-1])
             return kept, tf.gather(ids, kept), None, tf.size(ids, tf.int64)
         ids, weights = column.get_sparse_tensors(self._cache, self._state)
+        weights = None if weights is None else self._weight_of_each(ids, weights, column)
         is_valid = ids.values >= 0
         if weights is not None and drops_zero_weights:
-            is_valid &= weights.values > 0
+            is_valid &= weights > 0
         kept = tf.reshape(tf.where(is_valid), [-1])
-        weights = None if weights is None else tf.cast(tf.gather(weights.values, kept), tf.float32)
+        weights = None if weights is None else tf.cast(tf.gather(weights, kept), tf.float32)
         examples = tf.gather(ids.indices[:, 0], kept)
         return examples, tf.gather(ids.values, kept), weights, ids.dense_shape[0]
+
+    def _weight_of_each(
+        self, ids: tf.SparseTensor, weights: tf.SparseTensor, column: Column
+    ) -> tf.Tensor:
+        """Dense weights go by place, since padding drops other ids than a weight of 0 does."""
+        key = getattr(column, "weight_feature_key", None)
+        given = weights if key is None else self._cache.get(key, self._state)
+        expected = f"{self._owner}: the column {column.name!r} needs a weight for each id, got"
+        if isinstance(given, tf.SparseTensor):
+            count, wanted = tf.size(weights.values), tf.size(ids.values)
+            with tf.control_dependencies(
+                [tf.Assert(tf.equal(count, wanted), [expected, count, "for", wanted])]
+            ):
+                return tf.identity(weights.values)
+        fits = tf.reduce_all(ids.indices < (shape := tf.shape(given, tf.int64)))
+        with tf.control_dependencies([tf.Assert(fits, [expected, shape, "for", ids.dense_shape])]):
+            return tf.gather_nd(given, ids.indices)
 
     def _has_one_id_at_most(self, column: Column) -> bool:
         """Whether the column reads one dense integer or word for each example, with no weight."""

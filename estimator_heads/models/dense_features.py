@@ -1,7 +1,7 @@
 """`DenseFeatures`: feature columns as a layer, which Keras 3 no longer has."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -60,6 +60,11 @@ class DenseFeatures(tf.keras.layers.Layer):  # type: ignore[misc]
         self._convert_input_args = False  # Keras 3 would refuse arrays of words.
         self._allow_non_tensor_positional_args = True
 
+    @property
+    def feature_columns(self) -> list[Column]:
+        """The columns, in the order of their names."""
+        return list(self._columns)
+
     def build(self, input_shape: object = None) -> None:
         for column, holder in zip(self._columns, self.column_weights, strict=True):
             # Keras 3's `add_weight` opens the layer's scope by itself.
@@ -86,20 +91,27 @@ class DenseFeatures(tf.keras.layers.Layer):  # type: ignore[misc]
         parts = [reader.dense(column) for column in self._columns]
         if cols_to_output_tensors is not None:
             cols_to_output_tensors.update(zip(self._columns, parts, strict=True))
-        self.lookups.tables = list(self._state.tables.values())
+        self.lookups.tables = column_api.with_inner_tables(self._state.tables.values())
         return tf.cast(tf.concat(parts, 1), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: object) -> tuple[None, int]:
         return None, sum(column.variable_shape.num_elements() for column in self._columns)
 
     def get_config(self) -> dict[str, object]:
+        functions = [fn for column in self._columns for fn in column_api.normalizers_of(column)]
+        registered = list(map(_registered_name, functions))
+        names = {fn.__name__: name for fn, name in zip(functions, registered, strict=True)}
         serialized = list(map(column_api.serialize, self._columns))
-        return {**super().get_config(), "feature_columns": serialized}
+        config = {**super().get_config(), "feature_columns": serialized}
+        return config | ({"normalizers": names} if names else {})
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "DenseFeatures":
-        shared: dict[str, Column] = {}
-        found = [column_api.deserialize(each, None, shared) for each in config["feature_columns"]]
+        config, shared = dict(config), dict[str, Column]()
+        names = config.pop("normalizers", {}).items()
+        functions = {own: tf.keras.utils.get_registered_object(name) for own, name in names}
+        known = tf.keras.utils.get_custom_objects() | functions
+        found = [column_api.deserialize(each, known, shared) for each in config["feature_columns"]]
         return cls(**{**config, "feature_columns": found})
 
     def _make_variable(
@@ -118,3 +130,14 @@ class DenseFeatures(tf.keras.layers.Layer):  # type: ignore[misc]
             trainable=trainable,
         )
         return tf_variable(weight)
+
+
+def _registered_name(function: Callable[[tf.Tensor], tf.Tensor]) -> str:
+    """The name by which Keras will find a `normalizer_fn` when the layer is loaded."""
+    name = tf.keras.utils.get_registered_name(function) if hasattr(function, "__name__") else ""
+    if tf.keras.utils.get_registered_object(name) is not function:
+        raise ValueError(
+            f"{_OWNER}: to be saved, a normalizer_fn must be a function that is decorated with "
+            f"tf.keras.utils.register_keras_serializable(), got {function!r}."
+        )
+    return str(name)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
 
+from estimator_heads import keras_graph
 from estimator_heads.compat import feature_columns
 from estimator_heads.compat.feature_columns import Column
 from estimator_heads.distribute import replicas
@@ -83,15 +84,25 @@ class Wide:
                         terms.append(reader.look_up(column, table, self.combiner))
                     else:
                         terms.append(reader.dense(column) @ tf.convert_to_tensor(table))
+                    if feature_columns.is_a_shared_embedding(column):
+                        _note_name_in_tf_estimator(column)
             bias = tf.convert_to_tensor(_get_variable("bias_weights", [units], zeros))
         _summarize_linear(tables, bias)
         return tf.add_n(terms) + bias
 
 
+def _note_name_in_tf_estimator(column: Column) -> None:
+    """There a linear model's shared table has no scope, and is not trained."""
+    table = column.shared_embedding_column_creator.embedding_weights
+    keras_graph.note_former_name(name := table.name.partition(":")[0], name.rpartition("/")[2])
+
+
 def baseline_logits(features: Features, units: int) -> tf.Tensor:
     """The same learnt logits for every example."""
     bias = _get_variable("bias", [units], tf.zeros_initializer())
-    first = tf.nest.flatten(features)[0]
+    first = next(iter(features.values())) if isinstance(features, Mapping) else features
+    if any(map(tf.is_tensor, leaves := tf.nest.flatten(first))):  # Nested numbers are one tensor.
+        first = leaves[0]
     return bias * tf.ones([tf.shape(first)[0], units])
 
 

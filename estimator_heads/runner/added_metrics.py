@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from estimator_heads import validation
+from estimator_heads.metrics.added import fed_by_the_head
 from estimator_heads.model_fn import call_with_accepted
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.estimator_spec import EstimatorSpec
@@ -23,6 +24,7 @@ def add_metrics(estimator: "Estimator", metric_fn: Callable[..., Mapping[str, An
         estimator: It is left as it is.
         metric_fn: Takes any of `features`, `labels`, `predictions` and `config`, and returns a dict
             like a spec's `eval_metric_ops`. Its metrics replace the model's of the same name.
+            For a model of one classifying head, they may also be `eh.metrics` objects.
 
     Returns:
         A copy of `estimator`, of the same class.
@@ -43,6 +45,8 @@ def add_metrics(estimator: "Estimator", metric_fn: Callable[..., Mapping[str, An
         added = call_with_accepted(
             metric_fn, features=features, labels=labels, predictions=spec.predictions, config=config
         )
+        if isinstance(added, Mapping):
+            added = fed_by_the_head(added, features, labels, spec.predictions)
         return spec._replace(eval_metric_ops=spec.eval_metric_ops | as_pairs(added))
 
     extended = copy.copy(estimator)

@@ -64,7 +64,7 @@ def numpy_input_fn(
     """
     if not isinstance(shuffle, bool):
         raise ValueError(f"numpy_input_fn: shuffle must be True or False, got {shuffle!r}.")
-    structure = _as_arrays(x) if y is None else (_as_arrays(x), _as_arrays(y))
+    structure = _as_arrays("x", x) if y is None else (_as_arrays("x", x), _as_arrays("y", y))
     arrays = tf.nest.flatten(structure)
     if len(lengths := {len(array) for array in arrays}) != 1:
         raise ValueError(f"numpy_input_fn: x and y must be equally long, got lengths {lengths}.")
@@ -110,7 +110,7 @@ def pandas_input_fn(
 
     Args:
         x: A pandas `DataFrame`.
-        y: A `Series` with the same index, or a `DataFrame`, which gives a dict of labels.
+        y: An array, a `Series` with the same index, or a `DataFrame`, which gives a dict of labels.
         target_column: Has no effect. `tf.estimator` held the labels under this name meanwhile.
 
     Example:
@@ -118,15 +118,10 @@ def pandas_input_fn(
     """
     if not hasattr(x, "columns"):
         raise TypeError(f"pandas_input_fn: x must be a DataFrame, got {type(x).__name__}.")
-    if y is not None and not x.index.equals(y.index):
+    if hasattr(y, "iloc") and not x.index.equals(y.index):
         raise ValueError(
             f"pandas_input_fn: x and y must share an index, got {x.index} and {y.index}."
         )
-    for name, column in x.items():
-        if column.to_numpy().dtype == object and column.isna().any():
-            raise ValueError(
-                f"pandas_input_fn: x[{name!r}] must be text throughout, got missing values."
-            )
     labels = dict(y.items()) if hasattr(y, "columns") else y
     capacity = queue_capacity or 1000
     return numpy_input_fn(
@@ -134,7 +129,20 @@ def pandas_input_fn(
     )
 
 
-def _as_arrays(values: _Arrays) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:
+def _as_arrays(argument: str, values: _Arrays) -> npt.NDArray[Any] | dict[str, npt.NDArray[Any]]:
     if isinstance(values, Mapping):
-        return {key: np.asarray(value) for key, value in values.items()}
-    return np.asarray(values)
+        return {key: _as_array(f"{argument}[{key!r}]", value) for key, value in values.items()}
+    return _as_array(argument, values)
+
+
+def _as_array(argument: str, values: npt.ArrayLike) -> npt.NDArray[Any]:
+    """Numbers or text. TensorFlow's error for anything else would come later, and name nothing."""
+    array = np.asarray(values)
+    kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
+    others = sorted(kind.__name__ for kind in kinds if not issubclass(kind, str | bytes))
+    if array.dtype.kind in "mMV" or (array.dtype == object and others):
+        raise ValueError(
+            f"An input_fn's {argument} must be text throughout, or numbers of one type, got "
+            f"{others}. Fill in missing values, and turn times into numbers."
+        )
+    return array

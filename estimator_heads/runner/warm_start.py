@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from estimator_heads import graphs, keras_graph, validation
+from estimator_heads import evaluation, graphs, keras_graph, validation
 from estimator_heads.checkpoints import finding, matching
 from estimator_heads.type_aliases import Path
 
@@ -71,17 +72,13 @@ def _chosen_variables(
 
 
 def _with_static_shapes(info: tf.compat.v1.train.VocabInfo) -> tf.compat.v1.train.VocabInfo:
-    """TensorFlow counts the new words in the graph, and a constant initializer needs a number."""
+    """TensorFlow counts the new words in the graph, and most initializers need a number."""
     if (initializer := info.backup_initializer) is None:
         return info
 
     def initialize(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
-        is_constant = type(initializer).__name__ == "Constant"
-        return (
-            tf.fill(shape, tf.cast(initializer([]), tf.float32))
-            if is_constant
-            else initializer(shape)
-        )
+        sizes = evaluation.evaluate(tf.stack([tf.cast(size, tf.int64) for size in shape]))
+        return initializer(np.asarray(sizes).tolist())
 
     return info._replace(backup_initializer=initialize)
 

@@ -56,7 +56,6 @@ def test_it_trains_evaluates_and_predicts_as_keras_does(tmp_path, make):
         assert_close(found, expected.numpy())
     model.fit(x, y, epochs=2, verbose=0)
     expected = model.evaluate(x, y, return_dict=True, verbose=0)
-    expected = {key: value for key, value in expected.items() if not key.endswith("_loss")}
     assert results == pytest.approx(expected | {"global_step": 2}, rel=1e-4)
 
 
@@ -93,3 +92,130 @@ def test_half_precision_outputs_leave_class_ids_whole(tmp_path):
     results = estimator.evaluate(lambda: tf.data.Dataset.from_tensors((X, np.full(6, 257))))
     assert results["accuracy"] == 1
     assert results["loss"] == pytest.approx(np.log(299 + np.e) - 1, abs=0.05)
+
+
+def assert_as_keras(make, x, y, tmp_path, weights=None):
+    """Two steps and an evaluation, beside `train_on_batch` and `evaluate`."""
+    model = make()
+    start, features = (
+        model.get_weights(),
+        x if weights is None else {"features": x, "sample_weights": weights},
+    )
+    estimator = eh.model_to_estimator(model, model_dir=tmp_path)
+
+    def input_fn():
+        return tf.data.Dataset.from_tensors((features, y))
+
+    results = estimator.train(lambda: input_fn().repeat(2)).evaluate(input_fn)
+    (model := make()).set_weights(start)
+    for _ in range(2):
+        model.train_on_batch(tf.constant(x), y, weights)
+    batch = tf.data.Dataset.from_tensors((x, y) if weights is None else (x, y, weights))
+    expected = model.evaluate(batch, return_dict=True, verbose=0)
+    assert results == pytest.approx(expected | {"global_step": 2}, rel=1e-4)
+
+
+NESTINGS = {
+    "list": lambda z, a: [z, a],
+    "tuple": lambda z, a: (z, a),
+    "dict": lambda z, a: {"z": z, "a": a},
+}
+LOSSES = {
+    "one name": lambda nest: "mae",
+    "a list": lambda nest: ["mse", keras.losses.Huber(0.5)],
+    "nested": lambda nest: nest(squared, "mae"),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_masked_and_weighted_outputs_are_paired_as_keras_pairs_them(tmp_path, nesting, loss):
+    nest, rng = NESTINGS[nesting], np.random.default_rng(0)
+
+    def make():
+        hidden = layers.Masking(-99.0)(steps := keras.Input([3, 2]))
+        model = keras.Model(steps, nest(*(layers.Dense(1, name=name)(hidden) for name in "za")))
+        metrics = nest(["mse"], [keras.metrics.MeanAbsoluteError(name="off")])
+        factors = None if loss == "one name" else [1.0, 5.0]
+        model.compile("sgd", LOSSES[loss](nest), loss_weights=factors, weighted_metrics=metrics)
+        return model
+
+    x, z, a, u, v = (np.float32(rng.random((4, 3, width))) for width in (2, 1, 1, 1, 1))
+    x[1:, 2] = z[1:, 2] = -99
+    # A dataset would stack a list into one tensor.
+    data = (lambda *pair: pair) if nesting == "list" else nest
+    weights = data(u[..., 0], v[..., 0]) if loss == "a list" else None
+    assert_as_keras(make, x, data(z, 9 * a), tmp_path, weights)
+
+
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
+
+WORDS = np.array([["b"], ["a c"], ["b"], ["d"], ["b"], ["a c"]], object)
+SCALE = 3.0
+FIRST_LAYERS = {
+    "lambda": (X, lambda: layers.Lambda(lambda x: tf.tanh(SCALE * x))),
+    "normalization": (X, lambda: adapted(layers.Normalization(), 3 * X + 1)),
+    "discretization": (
+        X,
+        lambda: adapted(layers.Discretization(num_bins=3, output_mode="multi_hot"), X),
+    ),
+    "lookup": (WORDS, lambda: adapted(layers.StringLookup(output_mode="multi_hot"), WORDS[:3])),
+    "tf_idf": (WORDS, lambda: adapted(layers.TextVectorization(output_mode="tf_idf"), WORDS[:3])),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_LAYERS)
+def test_a_layer_keeps_what_its_config_loses(tmp_path, name):
+    x, first = tf.constant(FIRST_LAYERS[name][0]), FIRST_LAYERS[name][1]
+
+    def make():
+        own, given = (keras.Input(x.shape[1:], dtype=x.dtype.name) for _ in range(2))
+        inner = keras.Model(own, first()(own))
+        (model := keras.Model(given, layers.Dense(1)(inner(given)))).compile("sgd", "mse")
+        return model
+
+    assert_as_keras(make, x.numpy(), X[:, :1], tmp_path)
+
+
+def test_the_models_own_compute_loss_is_used(tmp_path):
+    class Doubling(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            return 2 * super().compute_loss(x, y, y_pred, sample_weight)
+
+    model = Doubling([keras.Input([2]), layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    batch = lambda: tf.data.Dataset.from_tensors((X, np.full([6, 1], 3.0)))  # noqa: E731
+    assert eh.model_to_estimator(model, model_dir=tmp_path).evaluate(batch)["loss"] == 18
+
+
+def test_a_subclassed_model_is_refused_by_name(tmp_path):
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(1)
+
+        def call(self, x):
+            return self.dense(x)
+
+    (model := Own()).compile("sgd", "mse")
+    model(X)
+    with pytest.raises(ValueError, match="got the subclassed model Own"):
+        eh.model_to_estimator(model, model_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("loss", "factors", "expected"),
+    [("mae", [1, 10], 32), ("mae", {"b": 10}, 32), ({"b": "mse"}, None, 9)],
+)
+def test_the_short_forms_of_keras_2_work_on_keras_3_too(tmp_path, loss, factors, expected):
+    x = keras.Input([2])
+    model = keras.Model(x, [layers.Dense(1, None, False, "zeros", name=name)(x) for name in "ab"])
+    model.compile("sgd", loss, loss_weights=factors, metrics=["mse"])
+    batch = X, {"a": np.full([6, 1], 2.0), "b": np.full([6, 1], 3.0)}
+    results = eh.model_to_estimator(model, model_dir=tmp_path).evaluate(
+        lambda: tf.data.Dataset.from_tensors(batch)
+    )
+    assert [results[key] for key in ("loss", "a_mse", "b_mse")] == [expected, 4, 9]
