@@ -12,6 +12,7 @@ HAS_2_15 := $(shell $(PYTHON) -c 'import sys; print("yes" if sys.version_info < 
 DEMO := $(VENVS)/demo
 OLDEST := $(VENVS)/oldest
 BESIDE_CPU := $(VENVS)/beside-cpu
+HUB := $(VENVS)/keras-hub
 COMPILER := $(VENVS)/tpu-compiler
 BOTH := $(CURRENT)/.ready $(if $(HAS_2_15),$(ESTIMATOR)/.ready)
 SIDE_BY_SIDE := $(MAKE) --no-print-directory --keep-going -j2 --output-sync
@@ -29,7 +30,7 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 JOBS := tests/legacy/test_launcher.py tests/runner/test_clusters.py tests/runner/test_interruptions.py \
 	tests/tpu/test_processes.py
 
-.PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-tpu lint reference bench clean
+.PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-keras-hub test-tpu lint reference bench clean
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
@@ -50,7 +51,7 @@ test-jobs: $(BOTH)
 	@$(SIDE_BY_SIDE) MARKS=slow ARGS="$(JOBS)" test-current test-estimator
 
 test-slow: $(BOTH)
-	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras
+	@$(SIDE_BY_SIDE) MARKS=slow test-estimator test-current test-tf-keras test-keras-hub
 
 test-current: $(CURRENT)/.ready
 	$(CURRENT)/bin/python $(PYTEST)
@@ -69,6 +70,9 @@ endif
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python $(PYTEST) $(FAST) tests/training/test_saved_model.py \
 		tests/optimizers/test_sparse_updates.py
+
+test-keras-hub: $(HUB)/.ready
+	$(HUB)/bin/python $(PYTEST) -m slow tests/test_fine_tune.py
 
 test-tpu: $(CURRENT)/.ready $(COMPILER)/.chips
 	@grep -q v5e $(COMPILER)/.chips || echo "libtpu could not be installed here, so NOTHING IS COMPILED FOR A TPU. The same programs go through JAX's compiler for the CPU."
@@ -94,7 +98,7 @@ bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
 	@ESTIMATOR_STACK_PYTHON=$(abspath $(ESTIMATOR))/bin/python $(CURRENT)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(DEMO) $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(COMPILER) .build *.egg-info
+	rm -rf $(DEMO) $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(HUB) $(COMPILER) .build *.egg-info
 
 $(DEMO)/.ready: setup.py
 	@echo "Installing TensorFlow and scikit-learn into $(DEMO)"
@@ -119,6 +123,12 @@ $(OLDEST)/.ready: setup.py
 	@echo "Installing the oldest supported Keras 3 into $(OLDEST)"
 	@$(PYTHON) -m venv $(OLDEST)
 	@$(OLDEST)/bin/pip install -q --no-compile "tensorflow==2.16.*" "keras==3.6.*" pytest pandas scikit-learn
+	@touch $@
+
+$(HUB)/.ready: setup.py
+	@echo "Installing keras-hub into $(HUB)"
+	@$(PYTHON) -m venv $(HUB)
+	@$(HUB)/bin/pip install -q --no-compile -e ".[keras-hub]" pytest
 	@touch $@
 
 # TensorFlow would load libtpu as it is imported, so the compiler lives apart.

@@ -29,6 +29,8 @@ setup(
     extras_require={
         "estimator": ["tensorflow==2.15.*", "tensorflow-estimator==2.15.*"],
         "tf-keras": ["tf-keras"],
+        # keras-hub 0.32 imports private names that Keras 3.16 has moved.
+        "keras-hub": ["keras-hub", "keras<3.16", "safetensors"],
         "jax": ["jax>=0.10.2; python_version >= '3.11'"],
         "tf-slim": ["tf-slim"],
         "tensorboard": ["tensorboard"],
