@@ -66,7 +66,9 @@ def own_weights(layer: Layer) -> list[Variable]:
 
 
 def own_variables(layer: Layer) -> list[Variable]:
-    """All the variables of a Keras 3 layer, without its sublayers'."""
+    """All the variables of a layer, without its sublayers'."""
+    if not is_keras_3(layer):
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
@@ -74,8 +76,7 @@ def weights_so_far(layer: Layer) -> list[Variable]:
     """`layer.weights`, which Keras 2 refuses to give for a model that is not built yet."""
     if layer.built or is_keras_3(layer):
         return list(layer.weights)
-    layers = layers_within(layer)
-    return [w for each in layers for w in (*each._trainable_weights, *each._non_trainable_weights)]
+    return [weight for each in layers_within(layer) for weight in own_variables(each)]
 
 
 def layers_within(layer: Layer) -> list[Layer]:

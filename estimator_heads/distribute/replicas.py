@@ -112,7 +112,8 @@ class StrategyReplicas(Replicas):
         if denominator is None:
             numerator = _counted_once(numerator, self.count)
         else:
-            denominator = sum_over_replicas(tf.stop_gradient(denominator))
+            # The default all-reduce has no gradient, so none may reach it from either side.
+            denominator = tf.stop_gradient(sum_over_replicas(tf.stop_gradient(denominator)))
         return _mark_as_a_share(super().reduce(numerator, denominator))
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:

@@ -38,7 +38,7 @@ from estimator_heads.keras_graph.patches import building_our_part
 from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
 from estimator_heads.keras_graph.restoring import is_optional, note_former_name
-from estimator_heads.keras_graph.trainable import trainable_variables
+from estimator_heads.keras_graph.trainable import trainable_variables, unlisted_variables
 
 __all__ = [
     "batch_norm_ops",
@@ -58,6 +58,7 @@ __all__ = [
     "shared_adapter",
     "taking_a_step",
     "trainable_variables",
+    "unlisted_variables",
     "warn_of_dropped_penalties",
     "with_updates",
 ]

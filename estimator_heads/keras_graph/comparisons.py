@@ -1,20 +1,22 @@
 """Makes `==` and `!=` compare values inside layers, metrics and optimizers, as they do eagerly.
 
 In a v1 graph they ask whether two tensors are the same object, so that `mask == 0` is just `False`.
-Code that was written for such graphs relies on that, as in `x not in tensors`. So the result is a
-tensor of the values' comparison, which gives the objects' when Python asks it for one truth.
+Code that was written for such graphs relies on that, as in `x not in tensors`. So two tensors
+give the comparison of their values, which answers for the objects when Python asks for one truth.
 """
 
 import contextlib
+import contextvars
 
 import numpy as np
 import tensorflow as tf
 
 from estimator_heads.compat import graph_internals
-from estimator_heads.compat.patching import Function
+from estimator_heads.compat.patching import Function, holding
 from estimator_heads.keras_graph import record as records
 
 _AS_OBJECTS = "estimator_heads_as_objects"
+_is_comparing = contextvars.ContextVar("is_comparing", default=False)
 
 
 def by_value(
@@ -22,14 +24,23 @@ def by_value(
 ) -> tf.Tensor | bool:
     """Wraps `__eq__` or `__ne__`, of a graph's tensors or variables."""
     answer = original(tensor, other)
-    is_a_value = isinstance(other, int | float | str | bytes | np.ndarray | np.generic | tf.Tensor)
-    if is_a_value and isinstance(answer, bool) and _is_in_eager_code():
-        # Tensors of other types, shapes or graphs can only be compared as objects.
-        with contextlib.suppress(TypeError, ValueError):
-            compared = compare(tensor, other)
+    if not (isinstance(answer, bool) and _has_values(other) and _is_in_eager_code()):
+        return answer
+    # Tensors of other types, shapes or graphs can only be compared as objects.
+    with contextlib.suppress(TypeError, ValueError), holding(_is_comparing, True):
+        compared = compare(tensor, other)
+        if tf.is_tensor(other):  # Nobody means the objects by `size == 3`.
             setattr(compared, _AS_OBJECTS, answer)
-            return compared
+        return compared
     return answer
+
+
+def _has_values(other: object) -> bool:
+    """A v1 loop or branch looks for tensors while it takes an op in, and must not get more ops."""
+    if not isinstance(other, tf.Tensor):
+        return isinstance(other, int | float | str | bytes | np.ndarray | np.generic)
+    is_a_handle = other.dtype in (tf.resource, tf.variant)
+    return not (is_a_handle or graph_internals.is_in_v1_control_flow())
 
 
 def as_objects(original: Function, tensor: tf.Tensor) -> bool:
@@ -39,7 +50,7 @@ def as_objects(original: Function, tensor: tf.Tensor) -> bool:
 
 def _is_in_eager_code() -> bool:
     record = records.ours()
-    if record is None or not record.timeline.open_spans:
+    if record is None or not record.timeline.open_spans or _is_comparing.get():
         return False
     # A Keras optimizer's update is traced as a function. A `train_op_fn` is v1 code.
     is_traced = graph_internals.orders_its_ops(tf.compat.v1.get_default_graph())

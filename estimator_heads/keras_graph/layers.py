@@ -6,7 +6,7 @@ import types
 import tensorflow as tf
 
 from estimator_heads import graphs, validation
-from estimator_heads.compat import keras_compat
+from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.keras_compat import tf_variable
 from estimator_heads.compat.patching import Function, patch_object, rebound_patches
 from estimator_heads.distribute import replicas
@@ -95,7 +95,7 @@ def record_call(original: Function, layer: Layer, /, *args: object, **kwargs: ob
         else:
             outputs = original(layer, *args, **kwargs)
     if record.is_ours:
-        trainable.share_constraints(layer)
+        _share_constraints(layer)
     return outputs
 
 
@@ -175,6 +175,21 @@ def warn_of_dropped_penalties(owner: str) -> None:
             f"{owner}: the regularization penalties of the layers {dropped} are not in the loss. "
             "To train on them, pass regularization_losses=model.losses, or each layer's losses."
         )
+
+
+def share_constraints() -> None:
+    """Hands the constraints of all the graph's layers to the optimizers."""
+    if (record := records.current()) is not None:
+        for layer in record.layers.built():
+            _share_constraints(layer)
+
+
+def _share_constraints(layer: Layer) -> None:
+    """Keras 3 keeps a constraint on its wrapper, which an optimizer may not be given."""
+    for weight in keras_compat.own_weights(layer) if keras_compat.is_keras_3(layer) else ():
+        if weight.constraint is not None and tf_variable(weight) is not None:
+            for part in graphs.parts(tf_variable(weight)):
+                graph_internals.set_constraint(part, weight.constraint)
 
 
 def _method_that_may_branch(layer: Layer) -> str | None:

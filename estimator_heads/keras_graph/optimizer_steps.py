@@ -43,6 +43,7 @@ def optimizer_step(
 ) -> tf.Operation:
     """An op that applies the gradients once any `loss` is computed, and advances any `step`."""
     first = [] if loss is None else [loss]
+    layers.share_constraints()  # In a program's own graph, the layers' calls have not done so.
     earlier = len(tf.compat.v1.global_variables())
     with taking_a_step(first), tf.control_dependencies(first):
         update = optimizers.apply_and_count(adapter, pairs, step)

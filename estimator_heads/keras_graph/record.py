@@ -225,7 +225,11 @@ def ours() -> Record | None:
 
 
 def in_a_model_fn() -> Record | None:
-    """The current record, if it is of an Estimator's graph."""
+    """The current record, if it is of an Estimator's graph.
+
+    Use this in place of `ours` for what needs an Estimator to go on from there, to restore a
+    checkpoint or write a summary, say. Towers and heads are ours in a program's own graph too.
+    """
     record = current()
     return record if record is not None and record.mode is not None else None
 

@@ -25,28 +25,46 @@ def trainable_variables(
 
     Those come as Keras 3's wrappers where they have one, which name the optimizer's slots.
     """
-    record = records.current() or Record(_v1.get_default_graph())
-    for layer in record.layers.built():
-        share_constraints(layer)
-    return _trainable(record, loss) if chosen is None else list(tf.nest.flatten(chosen))
+    if chosen is not None:
+        return list(tf.nest.flatten(chosen))
+    return _trainable(_record(), loss)
+
+
+def unlisted_variables() -> list[tf.Variable]:
+    """The trainable variables that `tf.compat.v1.trainable_variables` lacks."""
+    listed = set(map(id, _v1.trainable_variables()))
+    return [each for each in map(tf_variable, trainable_variables()) if id(each) not in listed]
+
+
+def _record() -> Record:
+    return records.current() or Record(_v1.get_default_graph())
 
 
 def _trainable(record: Record, loss: tf.Tensor | None) -> list[Variable]:
     by_keras = {id(tf_variable(weight)): weight for weight in _trained_by_fit(record, loss)}
     frozen = set(map(id, untrained_by_some_layer(record))) - by_keras.keys()
+    every = _v1.global_variables()
+    # Under a strategy, a loaded variable's first copy is listed beside the mirrored one.
+    copies = {id(part) for each in every for part in graphs.parts(each) if part is not each}
     listed = [each for each in _v1.trainable_variables() if each.trainable]
-    # A variable that the program itself took off the list is neither of these, and stays off it.
-    unlisted = [
+    loaded = [
         each
-        for each in _v1.global_variables()
-        if (
-            graph_internals.was_loaded(graphs.parts(each)[0])
-            if each.trainable
-            else id(each) in by_keras
-        )
+        for each in every
+        if each.trainable and graph_internals.was_loaded(graphs.parts(each)[0])
     ]
-    found = {id(each): each for each in (*listed, *unlisted) if id(each) not in frozen}
-    return [by_keras.get(key, variable) for key, variable in found.items()]
+    made_frozen = [each for each in every if not each.trainable and id(each) in by_keras]
+    # A variable that the program itself took off the list is none of these, and stays off it.
+    found = {id(each): each for each in (*listed, *loaded, *made_frozen)}
+    return [
+        _able_to_name_slots(by_keras.get(key, variable))
+        for key, variable in found.items()
+        if key not in frozen and key not in copies
+    ]
+
+
+def _able_to_name_slots(weight: Variable) -> Variable:
+    """`TFSMLayer` names its wrappers after tensors, with a colon that no op's name may have."""
+    return tf_variable(weight) if ":" in getattr(weight, "path", "") else weight
 
 
 def _trained_by_fit(record: Record, loss: tf.Tensor | None) -> list[Variable]:
@@ -59,6 +77,7 @@ def _trained_by_fit(record: Record, loss: tf.Tensor | None) -> list[Variable]:
         weight
         for layer in filter(keras_compat.is_keras_3, reversed(record.layers.seen.values()))
         for weight in keras_compat.own_weights(layer)
+        # Freezing a layer marks Keras's own variables, but not any of TensorFlow's that it holds.
         if weight.trainable and (layer.trainable or keras_compat.is_keras(weight, "Variable"))
     ]
     layers = [layer for layer in record.layers.built() if not keras_compat.is_keras_3(layer)]
@@ -78,9 +97,9 @@ def _is_also_used_directly(record: Record, layer: Layer, loss: tf.Tensor | None)
     """Whether the loss uses a call of the layer that stands outside every frozen layer's."""
     calls = [span for span in record.timeline.spans[record.graph] if span.activity is Activity.CALL]
     frozen = [span for span in calls if not getattr(span.owner, "trainable", True)]
-    ops, used = record.graph.get_operations(), graphs.ancestors(graphs.ops_of(loss))
+    used = graphs.ancestors(graphs.ops_of(loss))
     return any(
-        not used.isdisjoint(ops[call.start : call.stop])
+        not used.isdisjoint(call.inputs)
         and not any(outer.start <= call.start < (outer.stop or 0) for outer in frozen)
         for call in calls
         if call.owner is layer
@@ -103,14 +122,6 @@ def were_all_trained_before(record: Record, variables: Sequence[Variable]) -> bo
     listed = {id(each) for each in _v1.trainable_variables() if each.trainable}
     before = listed - set(map(id, untrained_by_some_layer(record)))
     return before.issuperset(id(tf_variable(each)) for each in variables)
-
-
-def share_constraints(layer: Layer) -> None:
-    """Keras 3 keeps a constraint on its wrapper, which an optimizer may not be given."""
-    for weight in keras_compat.own_weights(layer) if keras_compat.is_keras_3(layer) else ():
-        if weight.constraint is not None and tf_variable(weight) is not None:
-            for part in graphs.parts(tf_variable(weight)):
-                graph_internals.set_constraint(part, weight.constraint)
 
 
 def warn_of_trained_frozen(record: Record, updated: Collection[tf.Operation]) -> None:
@@ -141,4 +152,4 @@ def warn_of_untrained(record: Record, loss: tf.Tensor, updated: Collection[tf.Op
 
 
 def _ops_of(variables: Sequence[Variable]) -> set[tf.Operation]:
-    return {graphs.parts(tf_variable(each))[0].op for each in variables}
+    return {part.op for each in variables for part in graphs.parts(tf_variable(each))}

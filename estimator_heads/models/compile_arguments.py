@@ -4,6 +4,7 @@ Keras 3 refuses some short forms that Keras 2 and `model_to_estimator` have alwa
 spelt out here. All that Keras takes is left for Keras to read.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,18 @@ def for_this_graph(
             factors = {name: factors.get(name, 1.0) for name in kept}
     metrics = {key: _new_metrics(given[key], outputs) for key in ("metrics", "weighted_metrics")}
     return {"loss": loss, "loss_weights": factors, **metrics}
+
+
+def weights_for(loss: object, weights: object) -> object:
+    """A program's own function may keep its columns, which Keras 3 pairs with the rows' weights."""
+
+    def with_a_last_axis(each: tf.Tensor | None) -> tf.Tensor | None:
+        return each[:, None] if each is not None and each.shape.rank == 1 else each
+
+    functions = filter(inspect.isfunction, tf.nest.flatten(loss))
+    if all(map(keras_compat.is_built_in, functions)):
+        return weights
+    return tf.nest.map_structure(with_a_last_axis, weights)
 
 
 def _new_metrics(given: object, outputs: object) -> object:

@@ -64,6 +64,9 @@ def model_to_estimator(
     assert keras_model is not None
     if getattr(keras_model, "optimizer", None) is None:
         raise ValueError(f"{_OWNER}: keras_model must be compiled, got one with no optimizer.")
+    for step in ("train_step", "test_step"):
+        if not keras_compat.is_built_in(getattr(type(keras_model), step)):
+            validation.warn(f"{_OWNER}: the model's own {step} is not used. Write a model_fn.")
     model_fn = _KerasModel(
         Recipe(_OWNER, keras_model, custom_objects or {}),
         keras_compat.compile_arguments(keras_model),
@@ -111,21 +114,26 @@ class _KerasModel:
             signatures = {name: kind(named[name]) for name, kind in self.output_kinds.items()}
             default = {"serving_default": PredictOutput(named)}
             return EstimatorSpec(mode, named, export_outputs=default | signatures)
+        _check_has_labels(labels, self.compiled["loss"], list(named))
         labels = _like(outputs, list(named), "labels", labels)
         if weights is not None:
             weights = _like(outputs, list(named), "sample_weights", weights)
-            weights = tf.nest.map_structure(_with_an_axis_for_columns, weights)
         with tf.keras.utils.custom_object_scope(self.recipe.custom_objects):
-            keras_trainer.compile_in_a_graph(
-                model, compile_arguments.for_this_graph(self.compiled, outputs, list(named))
+            arguments = compile_arguments.for_this_graph(self.compiled, outputs, list(named))
+            keras_trainer.compile_in_a_graph(model, arguments)
+            for_the_loss = compile_arguments.weights_for(self.compiled["loss"], weights)
+            batch = inputs, labels, outputs
+            loss = tf.reduce_mean(
+                keras_trainer.loss_of(model, *batch, for_the_loss, training=training)
             )
-            batch = inputs, labels, outputs, weights
-            loss = tf.reduce_mean(keras_trainer.loss_of(model, *batch, training=training))
-            if mode == ModeKeys.EVAL:
-                metrics = keras_trainer.updated_metrics(model, *batch)
-                pairs = _flat_pairs(metrics)
-                renamed = {self.metric_names.get(key, key): pair for key, pair in pairs.items()}
-                return EstimatorSpec(mode, named, loss, eval_metric_ops=renamed)
+            metrics = {} if training else keras_trainer.updated_metrics(model, *batch, weights)
+        for metric in model.metrics:  # `compile` has added some that no checkpoint needs.
+            for variable in metric.variables:
+                graphs.make_local(keras_compat.tf_variable(variable), saved=False)
+        if not training:
+            pairs = _flat_pairs(metrics)
+            renamed = {self.metric_names.get(key, key): pair for key, pair in pairs.items()}
+            return EstimatorSpec(mode, named, loss, eval_metric_ops=renamed)
         optimizer = self.compiled["optimizer"]
         optimizer = tf.keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
         step = train_op(_OWNER, loss, Training(optimizer, None, None, None), [])
@@ -148,22 +156,29 @@ def _by_name(model: tf.keras.Model, outputs: object) -> dict[str, tf.Tensor]:
     return dict(zip(names, tf.nest.flatten(outputs), strict=True))
 
 
+def _check_has_labels(labels: Labels, loss: object, names: list[str]) -> None:
+    if not (isinstance(labels, Mapping) and labels.keys() < set(names)):
+        return
+    if not isinstance(loss, Mapping):
+        listed = loss if isinstance(loss, list | tuple) else [loss] * len(names)
+        loss = dict(zip(names, listed, strict=False))
+    if missing := [name for name in names if loss.get(name) is not None and name not in labels]:
+        raise ValueError(f"{_OWNER}: labels must have the outputs {missing}, got {list(labels)}.")
+
+
 def _like(outputs: object, names: list[str], argument: str, given: Labels) -> Labels:
     """Labels or weights in the nesting of the outputs, from one for all, or from a dict by name."""
     if not tf.nest.is_nested(given):
         return tf.nest.map_structure(lambda _: given, outputs)
-    if not isinstance(given, Mapping) or (isinstance(outputs, Mapping) and list(outputs) != names):
+    # Keras reads a list for itself, and so it does a dict that is nested like the outputs.
+    goes_by_name = not isinstance(outputs, Mapping) or list(outputs) == names
+    if not (isinstance(given, Mapping) and goes_by_name):
         return given
     for key in given:
         validation.choice(_OWNER, f"the keys of {argument}", key, names)
     if isinstance(outputs, Mapping):
         return {name: given.get(name) for name in names}
     return tf.nest.pack_sequence_as(outputs, [given.get(name) for name in names])
-
-
-def _with_an_axis_for_columns(weights: tf.Tensor | None) -> tf.Tensor | None:
-    """Keras 3 would pair the weights of rows with the columns of a loss that keeps its columns."""
-    return weights[:, None] if weights is not None and weights.shape.rank == 1 else weights
 
 
 def _inputs_of(model: tf.keras.Model, features: Features) -> object:

@@ -53,6 +53,12 @@ def warm_start(settings: WarmStartSettings) -> None:
     """Points the initializers of the current graph's variables at the source."""
     source, (_, chosen, vocabularies, former_names) = warm_source(settings), settings
     vocabularies = {name: _with_static_shapes(info) for name, info in (vocabularies or {}).items()}
+    # TensorFlow takes what the graph lists, which leaves out the variables of a loaded model.
+    unlisted = keras_graph.unlisted_variables()
+    stored = matching.entries_of(source) if unlisted else {}
+    for variable in unlisted:
+        if graphs.checkpoint_name(variable) in stored:
+            _v1.add_to_collection(_v1.GraphKeys.TRAINABLE_VARIABLES, variable)
     taken = set(map(graphs.checkpoint_name, _chosen_variables(chosen)))
     renamed = {
         name: old for name, old in keras_graph.in_checkpoint(source).items() if name in taken

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from estimator_heads import graphs
+from estimator_heads import graphs, keras_graph
 from estimator_heads.export.outputs import flat_key
 from estimator_heads.hooks import RunContext, RunValues
 from estimator_heads.model_fn import ModelFn, call_model_fn
@@ -62,7 +62,7 @@ class Runs:
             features: Features, labels: Labels, mode: str, params: object, config: object
         ) -> EstimatorSpec:
             spec = call_model_fn(model_fn, features, labels, mode, params, config)
-            weights = tf.compat.v1.trainable_variables()
+            weights = [*tf.compat.v1.trainable_variables(), *keras_graph.unlisted_variables()]
             for weight, gradient in zip(weights, tf.gradients(spec.loss, weights), strict=True):
                 if isinstance(gradient, tf.Tensor):
                     gradients[graphs.checkpoint_name(weight)] = gradient

@@ -24,7 +24,8 @@ def check_shards_agree(step: Recording) -> None:
     for op in sums:
         if any(condition.op in unsummed for condition in graph_internals.v1_conditions(op)):
             raise sum_in_a_branch(op.name)
-    trainable = {variable.op for variable in tf.compat.v1.trainable_variables()}
+    weights = (*tf.compat.v1.trainable_variables(), *keras_graph.unlisted_variables())
+    trainable = {variable.op for variable in weights}
     written = set(_variables_written_by(unsummed))
     if names := sorted(variable.name for variable in written & trainable):
         if not sums:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from estimator_heads import validation
+from estimator_heads import keras_graph, validation
 from estimator_heads.type_aliases import Variable
 
 
@@ -33,7 +33,9 @@ def l1_l2_penalty(
     owner = "l1_l2_penalty"
     l1, l2 = validation.non_negative(owner, "l1", l1), validation.non_negative(owner, "l2", l2)
     patterns = validation.words(owner, "exclude", exclude)
-    variables = tf.compat.v1.trainable_variables() if variables is None else list(variables)
+    if variables is None:
+        variables = [*tf.compat.v1.trainable_variables(), *keras_graph.unlisted_variables()]
+    variables = list(variables)
     if not variables:
         raise ValueError(f"{owner}: found no variables. Build the model first, or pass them.")
     terms = [tf.constant(0.0)]

@@ -142,7 +142,7 @@ def test_a_head_model_masks_as_keras_does(jit_compile):
     assert_close([found["loss"], found["accuracy"]], by_keras())
 
 
-@pytest.mark.parametrize("route", ["one device", "towers", "shards"])
+@pytest.mark.parametrize("route", ["one device", "towers", "replicas", "shards"])
 def test_a_model_fn_masks_as_keras_does(tmp_path, route):
     def model_fn(features, labels, mode):
         head, sgd = eh.MultiClassHead(3), v1.train.GradientDescentOptimizer(1.0)
@@ -155,11 +155,14 @@ def test_a_model_fn_masks_as_keras_does(tmp_path, route):
     if route == "shards":
         sizes = {"train_batch_size": 4, "eval_batch_size": 4}
         job = eh.TPUEstimator(model_fn, tmp_path, devices=cpus(2), **sizes)
+    elif route == "replicas":  # Each reads the whole batch, which leaves the mean as it is.
+        config = eh.RunConfig(train_distribute=tf.distribute.MirroredStrategy(cpus(2)))
+        job = eh.Estimator(model_fn, tmp_path, config).train(lambda: input_fn().repeat(2))
     else:
         job = eh.Estimator(
             eh.replicate_model_fn(model_fn, devices=cpus(1 + (route == "towers"))), tmp_path
         )
-    found = job.train(input_fn).evaluate(input_fn)
+    found = job.train(input_fn, max_steps=1).evaluate(input_fn)
     assert_close([found["loss"], found["accuracy"]], by_keras())
 
 

@@ -193,9 +193,9 @@ def two_steps(train_op):
 
 @pytest.mark.parametrize("runner", harness.ESTIMATORS)
 def test_a_step_that_is_left_out_beside_another_stays_out(runner, tmp_path):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+    with pytest.warns(RuntimeWarning, match=r"\['b'\], which no step updates") as caught:
         estimator = runner(two_steps(lambda v1_step, _: v1_step), tmp_path).train(ones, steps=1)
+    assert len([each for each in caught if each.category is RuntimeWarning]) == 1
     state = harness.state_of(estimator)
     assert_close([state["w"], state["b"], state["global_step"]], [0.8, 1, 1])
 

@@ -96,3 +96,12 @@ def legacy_with_only_get_updates():
 def test_an_optimizer_may_have_only_get_updates(runner, optimizer, tmp_path):
     estimator = runner(case_a(optimizer=optimizer()), tmp_path).train(ones, steps=2)
     assert predicted(estimator) == pytest.approx(0.64)
+
+
+@pytest.mark.keras_3
+def test_a_comparison_with_a_number_is_never_taken_for_one_of_objects(tmp_path):
+    def body():
+        return layers.Lambda(lambda x: x if tf.size(x) == 2 else -x, (1,))
+
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        eh.Estimator(case_a(body), tmp_path).train(ones, steps=1)

@@ -180,3 +180,18 @@ def test_a_head_model_warns_of_variables_that_keras_does_not_know(saved):
     (model := eh.training.HeadModel(body, eh.RegressionHead())).compile("sgd")
     with pytest.warns(RuntimeWarning, match=r"\['w:0'\], which no step updates"):
         model.train_on_batch(X, Y)
+
+
+def test_a_loaded_saved_model_trains_once_on_replicas_and_gives_a_warm_start(saved, tmp_path):
+    model_fn, strategy = case_a(lambda: loading(saved)), tf.distribute.MirroredStrategy(cpus(2))
+    mirrored = harness.ours(model_fn, tmp_path / "mirrored", train_distribute=strategy)
+    assert predicted(mirrored.train(ones, steps=1)) == pytest.approx(0.8)
+    warm = eh.Estimator(model_fn, tmp_path / "warm", warm_start_from=mirrored.model_dir)
+    assert predicted(warm.train(ones, steps=1)) == pytest.approx(0.64)
+
+
+@pytest.mark.keras_3
+def test_a_tfsm_layer_trains_with_an_optimizer_that_has_slots(tmp_path):
+    stack(unit()).export(path := str(tmp_path / "saved"))
+    model_fn = case_a(lambda: layers.TFSMLayer(path), lambda: tf.keras.optimizers.SGD(0.1, 0.5))
+    assert predicted(harness.ours(model_fn, tmp_path).train(ones, steps=2)) == pytest.approx(0.54)

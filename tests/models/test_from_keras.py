@@ -219,3 +219,63 @@ def test_the_short_forms_of_keras_2_work_on_keras_3_too(tmp_path, loss, factors,
         lambda: tf.data.Dataset.from_tensors(batch)
     )
     assert [results[key] for key in ("loss", "a_mse", "b_mse")] == [expected, 4, 9]
+
+
+class TwoLayers(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.first, self.second = layers.Dense(2), layers.Dense(2)
+
+    def build(self, shape):
+        for part in (self.first, self.second):
+            with tf.name_scope(part.name):
+                part.build(shape)
+
+    def call(self, x):
+        return self.second(tf.tanh(self.first(x)))
+
+
+def halved(x):
+    return x / 2
+
+
+def with_a_frozen_sublayer(x):
+    y = (layer := TwoLayers())(x)
+    layer.first.trainable = False
+    return y
+
+
+def with_a_shared_layer(x):
+    shared = layers.Dense(2, halved)
+    return shared(shared(x))
+
+
+def test_a_layer_that_nested_models_share_is_refused(tmp_path):
+    inner = keras.Sequential([keras.Input([2]), shared := layers.Dense(2, name="both")])
+    (model := keras.Model(x := keras.Input([2]), shared(inner(x)))).compile("sgd", "mse")
+    with pytest.raises(ValueError, match=r"share layers between nested models, got \['both'\]"):
+        eh.model_to_estimator(model, model_dir=tmp_path)
+
+
+class WeightedTotal(keras.metrics.Sum):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        return super().update_state(tf.reduce_sum(y_true[:, 0] * sample_weight))
+
+
+@pytest.mark.parametrize("body", [with_a_frozen_sublayer, with_a_shared_layer])
+def test_what_is_frozen_or_shared_stays_so_and_metrics_get_the_weights_as_they_came(tmp_path, body):
+    def make():
+        model = keras.Model(x := keras.Input([2]), body(x))
+        model.compile(keras.optimizers.SGD(0.1), "mse", weighted_metrics=[WeightedTotal("total")])
+        return model
+
+    assert_as_keras(make, X, X**2, tmp_path, np.arange(6, dtype=np.float32))
+
+
+def test_a_checkpoint_has_none_of_the_metrics_that_compile_adds(tmp_path):
+    model, features, _, labels = functional()
+    estimator = eh.model_to_estimator(model, model_dir=tmp_path)
+    estimator.train(lambda: tf.data.Dataset.from_tensors((features, labels)))
+    assert not [name for name in estimator.get_variable_names() if "total" in name]
+    with pytest.raises(ValueError, match=r"labels must have the outputs \['is'\]"):
+        estimator.evaluate(lambda: tf.data.Dataset.from_tensors((features, {"size": X[:, :1]})))
