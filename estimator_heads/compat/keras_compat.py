@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -166,22 +166,29 @@ def lambda_arguments(layer: Layer) -> dict[str, object]:
     return public | {"output_shape": layer._output_shape}
 
 
-def learnt_idf_weights(layer: Layer) -> dict[str, object]:
-    """The argument that gives an adapted lookup its weights for TF-IDF again, if it has any."""
-    lookup = getattr(layer, "_lookup_layer", layer)
-    if lookup.output_mode != "tf_idf":
-        return {}
-    (weights,) = values_of(lookup, [lookup.idf_weights])
-    return {"idf_weights": np.asarray(weights)[lookup._token_start_index() :]}
+def lookup_maker(layer: Layer) -> Callable[[], Layer]:
+    """A function that makes a lookup or a `TextVectorization` anew, with all that it has learnt."""
+    config, size, kind = layer.get_config(), layer.vocabulary_size(), type(layer)
+    config.pop("vocabulary_size", None)
+    lookup, idf_weights = getattr(layer, "_lookup_layer", layer), None
+    if config["vocabulary"] is None:
+        config["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
+    if lookup.output_mode == "tf_idf":
+        idf_weights = np.asarray(values_of(lookup, [lookup.idf_weights])[0])
+        if config["idf_weights"] is None:
+            config["idf_weights"] = idf_weights[lookup._token_start_index() :]
 
+    def make() -> Layer:
+        new = kind.from_config(dict(config))
+        own = getattr(new, "_lookup_layer", new)
+        # In a graph Keras would count the words with an op, and never assign their weights.
+        if not tf.is_tensor(size):
+            own._frozen_vocab_size, vars(own)["vocabulary_size"] = size, lambda: size
+        if idf_weights is not None:
+            own.idf_weights_const = tf.constant(idf_weights)
+        return new
 
-def with_vocabulary_size(layer: Layer, size: int | tf.Tensor) -> Layer:
-    """In a graph a lookup counts its words with an op, and Keras needs a number for its shapes."""
-    if not tf.is_tensor(size):
-        lookup = getattr(layer, "_lookup_layer", layer)
-        lookup._frozen_vocab_size = size
-        vars(lookup)["vocabulary_size"] = lambda: size
-    return layer
+    return make
 
 
 def forget_symbolic_penalties(model: tf.keras.Model) -> None:

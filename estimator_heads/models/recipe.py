@@ -128,16 +128,13 @@ def _maker_of(layer: Layer) -> _Make | None:
     if is_keras(layer, "Lambda") and is_built_in(kind):
         arguments = keras_compat.lambda_arguments(layer)
         return lambda: kind(**arguments, **general)
-    return _lookup_maker(layer) if _has_a_vocabulary(layer) else None
-
-
-def _lookup_maker(layer: Layer) -> _Make:
-    config, size, kind = layer.get_config(), layer.vocabulary_size(), type(layer)
-    config.pop("vocabulary_size", None)
-    if config["vocabulary"] is None:
-        config["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
-        config |= keras_compat.learnt_idf_weights(layer)
-    return lambda: keras_compat.with_vocabulary_size(kind.from_config(dict(config)), size)
+    if is_keras(layer, "Discretization") and layer.bin_boundaries:
+        config = layer.get_config() | {
+            "bin_boundaries": list(layer.bin_boundaries),
+            "num_bins": None,
+        }
+        return lambda: layer.__class__.from_config(dict(config))
+    return keras_compat.lookup_maker(layer) if _has_a_vocabulary(layer) else None
 
 
 def _has_a_vocabulary(layer: Layer) -> bool:

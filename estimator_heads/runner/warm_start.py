@@ -84,7 +84,7 @@ def _with_static_shapes(info: tf.compat.v1.train.VocabInfo) -> tf.compat.v1.trai
 
     def initialize(shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
         sizes = evaluation.evaluate(tf.stack([tf.cast(size, tf.int64) for size in shape]))
-        return initializer(np.asarray(sizes).tolist())
+        return tf.cast(initializer(np.asarray(sizes).tolist()), tf.float32)
 
     return info._replace(backup_initializer=initialize)
 

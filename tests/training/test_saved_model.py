@@ -202,4 +202,5 @@ def test_keras_s_own_export_serves_the_logits_after_fit(tmp_path, declares_its_i
     (model := eh.training.HeadModel(body, eh.BinaryClassHead())).compile("sgd")
     model.fit(x[:2], np.array([0, 1]), verbose=0)
     model.export(str(tmp_path))
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path)).serve(x), model(x), 1e-6)
+    loaded = tf.saved_model.load(str(tmp_path))
+    np.testing.assert_allclose(loaded.serve(x), model(x), 1e-6)
