@@ -87,7 +87,12 @@ def loss_of(model: "tf.keras.Model", *batch: object, training: bool) -> tf.Tenso
 def updated_metrics(model: "tf.keras.Model", *batch: object) -> dict[str, KerasMetric]:
     """Calls `compute_metrics`, and returns the metrics by the keys that `evaluate` gives them."""
     model.compute_metrics(*batch)
-    if not is_keras_3(model):
-        found = [*model.compiled_loss.metrics[1:], *model.compiled_metrics.metrics, *model.metrics]
-        return {metric.name: metric for metric in found}
-    return {metric.name: metric for metric in model.metrics if metric is not model._loss_tracker}
+    mean_loss = model._loss_tracker if is_keras_3(model) else model.compiled_loss.metrics[0]
+    return {metric.name: metric for metric in metrics_of(model) if metric is not mean_loss}
+
+
+def metrics_of(model: "tf.keras.Model") -> list[KerasMetric]:
+    """Those of the layers, and those that `compile_in_a_graph` has added."""
+    if is_keras_3(model):
+        return list(model.metrics)
+    return [*model.compiled_loss.metrics, *model.compiled_metrics.metrics, *model.metrics]

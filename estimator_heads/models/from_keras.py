@@ -127,7 +127,7 @@ class _KerasModel:
                 keras_trainer.loss_of(model, *batch, for_the_loss, training=training)
             )
             metrics = {} if training else keras_trainer.updated_metrics(model, *batch, weights)
-        for metric in model.metrics:  # `compile` has added some that no checkpoint needs.
+        for metric in keras_trainer.metrics_of(model):  # No checkpoint needs them.
             for variable in metric.variables:
                 graphs.make_local(keras_compat.tf_variable(variable), saved=False)
         if not training:
