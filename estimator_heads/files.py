@@ -2,8 +2,30 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 import tensorflow as tf
+
+
+class SharedDirectoryError(RuntimeError):
+    """Two jobs write to one directory."""
+
+    def __init__(self, directory: str, evidence: str) -> None:
+        super().__init__(
+            f"Another job {evidence} in {directory!r} while this one was running. Only one job at "
+            "a time may train in a model_dir: stop the other, or give each its own."
+        )
+
+
+@contextlib.contextmanager
+def alone_in(directory: str) -> Iterator[None]:
+    """Names the cause when a file of the directory vanishes while the block is writing it."""
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        if directory not in error.message or not tf.io.gfile.exists(directory):
+            raise
+        raise SharedDirectoryError(directory, "has moved or deleted a file") from error
 
 
 def names_in(directory: str) -> list[str]:
@@ -29,7 +51,8 @@ def write_text(path: str, text: str) -> None:
     tf.io.gfile.makedirs(os.path.dirname(path))
     with tf.io.gfile.GFile(f"{path}.tmp", "w") as file:
         file.write(text)
-    tf.io.gfile.rename(f"{path}.tmp", path, overwrite=True)
+    with alone_in(os.path.dirname(path)):
+        tf.io.gfile.rename(f"{path}.tmp", path, overwrite=True)
 
 
 def under(directory: str) -> list[str]:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -17,7 +18,7 @@ from estimator_heads.checkpoints.series import Series, State, files_of, written_
 
 
 class Rotation:
-    """Saves to a series, and keeps its newest checkpoints. Only one process may write to it.
+    """Saves to a series, and keeps its newest checkpoints. Only one job may write to it.
 
     Args:
         series: Is mended at once.
@@ -37,9 +38,18 @@ class Rotation:
         self._period_secs = 3600 * (keep_every_hours or math.inf)
         self._next_time_to_keep = time.time() + self._period_secs
         self._paths = mend(series, restored, keep)
+        self._writer, self._earlier_writer = uuid.uuid4().hex, series.read_state().writer
 
     def save(self, number: int, write: Callable[[], str]) -> None:
         """Calls `write`, which saves the checkpoint of this number and returns its path."""
+        # A file with no writer is that of a `Saver`, which the program itself may run.
+        if self._series.read_state().writer not in (None, self._writer, self._earlier_writer):
+            raise files.SharedDirectoryError(self._series.directory, "has saved a checkpoint")
+        with files.alone_in(self._series.directory):
+            self._save(number, write)
+        self._earlier_writer = None
+
+    def _save(self, number: int, write: Callable[[], str]) -> None:
         series, expected = self._series, self._series.path(number)
         tf.io.gfile.makedirs(series.directory)
         if expected not in self._paths:
@@ -49,11 +59,11 @@ class Rotation:
         if oldest is not None and (not series.is_here(oldest) or self._stays_for_good(oldest)):
             oldest = None
         if self._paths:  # TensorFlow refuses a state file that lists nothing.
-            series.write_state(State(self._paths, saving=expected, deleting=oldest))
+            series.write_state(State(self._paths, expected, oldest, self._writer))
         written = write()
         integrity.note_as_whole(written)
         self._paths = [*(path for path in others if path != written), written]
-        _list_and_delete(series, self._paths, oldest)
+        _list_and_delete(series, self._paths, oldest, self._writer)
 
     def _stays_for_good(self, checkpoint: str) -> bool:
         if stays := written_at(checkpoint) > self._next_time_to_keep:
@@ -81,11 +91,13 @@ def mend(series: Series, restored: str | None, keep: int | None) -> list[str]:
     return paths
 
 
-def _list_and_delete(series: Series, paths: list[str], deleting: str | None) -> None:
+def _list_and_delete(
+    series: Series, paths: list[str], deleting: str | None, writer: str | None = None
+) -> None:
     if deleting is not None:
-        series.write_state(State(paths, deleting=deleting))
+        series.write_state(State(paths, deleting=deleting, writer=writer))
         _delete(deleting)
-    series.write_state(State(paths))
+    series.write_state(State(paths, writer=writer))
 
 
 def _delete(checkpoint: str) -> None:
@@ -107,6 +119,7 @@ def _set_aside(checkpoint: str) -> None:
 def _remove_scraps(series: Series) -> None:
     """Deletes the temporary files of saves that never ended."""
     basename, state_file = re.escape(series.basename), re.escape(series.state_file)
-    scraps = rf"{basename}-\d+(_temp\w*|\.\S+\.(tmp|tempstate)\w+)|{state_file}\.tmp\w*"
+    # Where a folder cannot be renamed, as on S3, TensorFlow writes `.part-` files in its place.
+    scraps = rf"{basename}-\d+(_temp\w*|\.part\S*|\.\S+\.(tmp|tempstate)\w+)|{state_file}\.tmp\w*"
     for name in filter(re.compile(scraps).fullmatch, files.names_in(series.directory)):
         files.remove_tree(os.path.join(series.directory, name))

@@ -16,17 +16,19 @@ _PARTS = r"index|meta|data-\d+-of-\d+"
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """What a `checkpoint` file says. The last two fields are comments to TensorFlow.
+    """What a `checkpoint` file says. The last three fields are comments to TensorFlow.
 
     Attributes:
         paths: The checkpoints, ending with the latest. Empty if the file is lost.
         saving: One that is being written, and becomes the latest once it is whole.
         deleting: One that is to be deleted, once any that is being written is whole.
+        writer: Tells the job that wrote the file from any other.
     """
 
     paths: list[str]
     saving: str | None = None
     deleting: str | None = None
+    writer: str | None = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,9 @@ class Series:
             path for path in map(self._resolve, state.all_model_checkpoint_paths) if path != latest
         ]
         notes = re.findall(r"^# (saving|deleting) ([^/\n]+)$", text, re.MULTILINE)
-        return State([*others, latest], **{kind: self._resolve(name) for kind, name in notes})
+        noted = {kind: self._resolve(name) for kind, name in notes}
+        writer = re.search(r"^# writer (\w+)$", text, re.MULTILINE)
+        return State([*others, latest], **noted, writer=writer[1] if writer else None)
 
     def write_state(self, state: State) -> None:
         """Names the checkpoints without their directory, which can then move."""
@@ -74,7 +78,7 @@ class Series:
         lines += [f"all_model_checkpoint_paths: {name}" for name in quoted]
         if self.has_times:
             lines += [f"all_model_checkpoint_timestamps: {_time_of(path)}" for path in state.paths]
-        notes = {"saving": state.saving, "deleting": state.deleting}
+        notes = {"saving": state.saving, "deleting": state.deleting, "writer": state.writer}
         lines += [f"# {kind} {os.path.basename(path)}" for kind, path in notes.items() if path]
         files.write_text(os.path.join(self.directory, self.state_file), "\n".join([*lines, ""]))
 

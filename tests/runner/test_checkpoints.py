@@ -60,6 +60,37 @@ def test_only_the_newest_are_kept_and_the_directory_can_move(tmp_path):
     assert estimator.get_variable_value("w") == pytest.approx(line_weight(4))
 
 
+def test_a_second_job_in_the_directory_is_named(tmp_path):
+    class StartsAnotherJob(Listener):
+        def after_save(self, session, step):
+            if step == 1:
+                eh.Estimator(line_model, tmp_path).train(line_input(), steps=1)
+
+    with pytest.raises(RuntimeError, match=r"Another job has saved.*give each its own"):
+        eh.Estimator(line_model, tmp_path, EVERY_STEP).train(
+            line_input(), steps=3, saving_listeners=[StartsAnotherJob()]
+        )
+
+
+def test_so_is_one_that_takes_a_file_which_is_being_written(tmp_path, monkeypatch):
+    def rename_too_late(source, target, overwrite, rename=tf.io.gfile.rename):
+        os.remove(source)
+        rename(source, target, overwrite)
+
+    monkeypatch.setattr(tf.io.gfile, "rename", rename_too_late)
+    with pytest.raises(RuntimeError, match="Another job has moved or deleted a file"):
+        eh.Estimator(line_model, tmp_path).train(line_input(), steps=1)
+
+
+def test_the_parts_of_a_save_that_was_killed_on_an_object_store_are_removed(tmp_path):
+    estimator = eh.Estimator(line_model, tmp_path).train(line_input(), steps=1)
+    for part in ("index", "data-00000-of-00001"):
+        (tmp_path / f"model.ckpt-7.part-00000-of-00001.{part}").touch()
+    estimator.train(line_input(), steps=1)
+    assert not list(tmp_path.glob("*.part*"))
+    assert saved_steps(tmp_path) == [0, 1, 2]
+
+
 def test_checkpoints_can_be_turned_off(tmp_path):
     estimator = eh.Estimator(line_model, tmp_path, eh.RunConfig(save_checkpoints_secs=None))
     assert estimator.train(line_input(1)).latest_checkpoint() is None
