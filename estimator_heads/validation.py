@@ -9,11 +9,12 @@ and what came:
 """
 
 import inspect
+import itertools
 import math
 import numbers
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sized
 from typing import TypeVar
 
 import six
@@ -59,14 +60,21 @@ def choice(owner: str, argument: str, value: object, choices: Collection[str]) -
 
 
 def sequence(
-    owner: str, argument: str, values: Iterable[_T] | None, length: int | None = None
+    owner: str,
+    argument: str,
+    values: Iterable[_T] | None,
+    length: int | None = None,
+    most: int | None = None,
 ) -> tuple[_T, ...]:
-    """A list, tuple or array as a tuple, and `None` as an empty one."""
+    """A list, tuple or array as a tuple, and `None` as an empty one. Past `most`, none is read."""
     if values is None:
         return ()
     if isinstance(values, str | bytes | set | dict) or not isinstance(values, Iterable):
         raise ValueError(f"{owner}: {argument} must be a list or an array, got {values!r:.200}.")
-    entries = tuple(values)
+    entries = tuple(itertools.islice(values, None if most is None else most + 1))
+    if most is not None and len(entries) > most:
+        got = len(values) if isinstance(values, Sized) else "more"
+        raise ValueError(f"{owner}: the length of {argument} must be at most {most:,}, got {got}.")
     if length is not None and len(entries) != length:
         raise ValueError(f"{owner}: {argument} must have {length} entries, got {len(entries)}.")
     return entries

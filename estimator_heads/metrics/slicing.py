@@ -50,6 +50,11 @@ class Slicing:
         }
         validation.distinct(owner, "the names of slices", self.names.values())
 
+    def features_with(self, value: int) -> set[str]:
+        """The features that have a slice for this value."""
+        pairs = zip(self.features, self._lookups, strict=True)
+        return {name for name, lookup in pairs if value in lookup.entries.tolist()}
+
     def segments(self, features: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, ...]:
         """For each feature, the segment of each row, as int64 `[rows]`."""
         found = []
@@ -71,7 +76,7 @@ def _listed(
     owner: str, argument: str, given: Iterable[str | bytes | int]
 ) -> tuple[str, ...] | tuple[int, ...]:
     """One feature's values, which must be distinct, and all strings or all integers."""
-    values = validation.sequence(owner, argument, given)
+    values = validation.sequence(owner, argument, given, most=MOST_SLICES)
     validation.count(owner, f"the length of {argument}", len(values), 1, MOST_SLICES)
     if isinstance(values[0], str | bytes):
         return validation.words(owner, argument, values)

@@ -65,15 +65,19 @@ class MetricSet:
 
     def read_features(self, features: Features) -> dict[str, tf.Tensor]:
         """The `feature_names` as dense tensors."""
-        groups = {metric.feature for metric in self.metrics if isinstance(metric, GroupedAUC)}
+        others = [metric for metric in self.metrics if not isinstance(metric, GroupedAUC)]
+        # A user's metric finds -1 where a row has no value, as in feature columns. That must not
+        # be taken for a group, or for a slice.
+        for_metrics = {name for metric in others for name in metric.required_features}
+        taken = {metric.feature for metric in self.metrics if isinstance(metric, GroupedAUC)}
+        taken |= set() if self.slicing is None else self.slicing.features_with(-1)
         return {
-            # To feature columns, -1 means that there is no value.
             name: weights.feature(
                 self.owner,
                 "required feature",
                 name,
                 features,
-                absent_id=NO_ID if name in groups else -1,
+                absent_id=-1 if name in for_metrics - taken else NO_ID,
             )
             for name in self.feature_names
         }

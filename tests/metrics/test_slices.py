@@ -1,5 +1,7 @@
 """A slice reports what the same head reports of that slice's rows alone."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -114,6 +116,19 @@ def test_a_parsed_feature_may_be_sparse_and_missing():
     head = eh.RegressionHead(slices={"city": ["Oslo", ""]})
     results = measured(head, ({"city": cities}, np.zeros((3, 1)), [1.0, 5.0, 3.0]))
     assert [results["label/mean/city=Oslo"], results["label/mean/city="]] == [2, 5]
+
+
+def test_a_missing_value_is_not_the_value_minus_one():
+    levels = tf.SparseTensor([[0, 0], [2, 0]], np.int64([-1, 4]), [3, 1])
+    head = eh.RegressionHead(slices={"level": [-1, 4]})
+    results = measured(head, ({"level": levels}, np.zeros((3, 1)), [1.0, 5.0, 3.0]))
+    assert [results["label/mean/level=-1"], results["label/mean/level=4"]] == [1, 3]
+
+
+@pytest.mark.parametrize(("values", "got"), [(range(10**9), 10**9), (itertools.count(), "more")])
+def test_too_many_values_are_refused_before_they_are_read(values, got):
+    with pytest.raises(ValueError, match=rf"slices\['a'\] must be at most 4,096, got {got}"):
+        eh.RegressionHead(slices={"a": values})
 
 
 def test_an_update_has_no_more_ops_for_more_values():
