@@ -306,7 +306,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
 
     def export(self, filepath: str | os.PathLike[str], *args: Any, **options: Any) -> Any:
         """Keras's `export`, of the logits. `export_saved_model` serves the predictions."""
-        if keras_compat.KERAS_3 and len(args) < 3 and options.get("input_signature") is None:
+        takes_one = "input_signature" in inspect.signature(super().export).parameters
+        if takes_one and len(args) < 3 and options.get("input_signature") is None:
             options["input_signature"] = self.step.input_signature()
         return super().export(filepath, *args, **options)
 

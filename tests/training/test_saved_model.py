@@ -10,7 +10,7 @@ from scipy import special
 import estimator_heads as eh
 from tests.export.serving_rules import examples, served
 from tests.heads.catalog import CASES
-from tests.stacks import HAS_ESTIMATOR
+from tests.stacks import HAS_ESTIMATOR, KERAS_3_6_OR_7
 from tests.training.models import KERNEL, compiled, data, keras, linear, mirrored, two_heads
 
 X = data(4)[0]
@@ -195,6 +195,7 @@ def test_bad_arguments(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.skipif(KERAS_3_6_OR_7, reason="their export takes no input_signature")
 @pytest.mark.parametrize("declares_its_input", [False, True])
 def test_keras_s_own_export_serves_the_logits_after_fit(tmp_path, declares_its_input):
     dense, x = tf.keras.layers.Dense(1), np.float32([[1, 2], [3, 4], [5, 6]])
