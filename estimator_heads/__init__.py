@@ -1,6 +1,7 @@
 """Estimator heads and multi-tower replication for TensorFlow 2.15 and later."""
 
 from estimator_heads import export, metrics, plots, tpu, training
+from estimator_heads.distribute.batch_reductions import batch_mean, batch_sum
 from estimator_heads.distribute.whole_batch import whole_batch
 from estimator_heads.heads import (
     BinaryClassHead,
@@ -106,6 +107,8 @@ __all__ = [
     "TweedieRegressionHead",
     "WarmStartSettings",
     "add_metrics",
+    "batch_mean",
+    "batch_sum",
     "check_towers",
     "check_tpu",
     "classifier_parse_example_spec",

@@ -1,7 +1,10 @@
 """Questions about the data flow of a graph that is being built."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import util
 
 import tensorflow as tf
 
@@ -16,18 +19,24 @@ VARIABLES = {"VarHandleOp", "VariableV2"}
 
 _PASSES_A_HANDLE = {"Identity", "Enter", "RefEnter", "Switch", "RefSwitch", "TPUReplicatedInput"}
 _WRITES = ("Assign", "Apply", "SparseApply", "Scatter")
+_LIBRARIES = ("tensorflow", "keras", "tf_keras", "estimator_heads")
 
 
 def ancestors(
-    ops: Iterable[tf.Operation], stop: Callable[[tf.Operation], bool] = lambda op: False
+    ops: Iterable[tf.Operation],
+    stop: Callable[[tf.Operation], bool] = lambda op: False,
+    controls: bool = True,
 ) -> set[tf.Operation]:
-    """The ops, and all that must run before them, looking no further than an op that `stop`s."""
+    """The ops, and all that must run before them, looking no further than an op that `stop`s.
+
+    Without `controls`, only those whose values they use.
+    """
     found, level = set(), set(ops)
     while level:
         found |= level
         level = {op for op in level if not stop(op)}
         sources = {tensor.op for op in level for tensor in op.inputs}
-        level = sources.union(*(op.control_inputs for op in level)) - found
+        level = sources.union(*(op.control_inputs for op in level if controls)) - found
     return found
 
 
@@ -69,6 +78,19 @@ def in_data_order(
 
 def is_random(op: tf.Operation) -> bool:
     return "Random" in op.type or op.type.endswith(("TruncatedNormal", "Multinomial"))
+
+
+def described(op: tf.Operation) -> str:
+    """An op's name and type, and the line of the program that built it."""
+    frames = [each for each in op.traceback or () if not each.filename.startswith(_libraries())]
+    line = f", built at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{op.name} ({op.type}){line}"
+
+
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    specs = filter(None, map(util.find_spec, _LIBRARIES))
+    return tuple(os.path.join(os.path.dirname(spec.origin or ""), "") for spec in specs)
 
 
 def copy_of(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:

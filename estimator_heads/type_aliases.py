@@ -10,6 +10,9 @@ import tensorflow as tf
 TensorLike: TypeAlias = tf.Tensor | tf.Variable | npt.ArrayLike
 """Whatever converts to a dense tensor."""
 
+Batched: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
+"""A tensor of any kind that can have a row for each example."""
+
 Features: TypeAlias = Mapping[str, Any] | TensorLike | None
 """What an `input_fn` gives first: usually tensors by name, perhaps nested, sparse or ragged."""
 

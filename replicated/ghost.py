@@ -10,12 +10,23 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads import graphs
+from estimator_heads.replicated import gradients
 from estimator_heads.replicated.tower import Tower, Towers
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 
 
 class _Ghost(Tower):
     """A tower that has all the rows, and tells the lead nothing but its losses."""
+
+    def __init__(self, towers: Towers, device: str, batch: Mapping[str, object]) -> None:
+        super().__init__(towers, len(towers.shards), device)
+        self.seed_shift = len(towers.shards) - 1  # Seeds are constants too. These are the lead's.
+        self.inputs = tf.nest.map_structure(_unfed, batch)
+
+    @property
+    def sources(self) -> set[tf.Operation]:
+        return set(graphs.ops_of(self.inputs))
 
     def exchange(self, what: str, value: object) -> None:
         return None
@@ -33,14 +44,13 @@ def losses_for_the_whole_batch(
     towers: Towers, device: str, build: Callable[..., EstimatorSpec], batch: Mapping[str, object]
 ) -> list[tf.Tensor]:
     """Each loss that the lead will merge, in order. Empty if the model fits one shard size only."""
-    ghost = _Ghost(towers, len(towers.shards), device)
-    ghost.seed_shift = len(towers.shards) - 1  # Seeds are constants too, and these are the lead's.
+    ghost = _Ghost(towers, device, batch)
     metric_copies = towers.variables.metric_copies
     towers.variables.metric_copies = collections.defaultdict(list)
     losses = []
     # A model may refuse another size with any error. The merger then warns of what it cannot show.
-    with contextlib.suppress(Exception), ghost.building():
-        spec = build(**tf.nest.map_structure(_unfed, batch))
+    with contextlib.suppress(Exception), gradients.building(ghost):
+        spec = build(**ghost.inputs)
         losses = [*ghost.losses, spec.loss]
     towers.variables.metric_copies = metric_copies
     return losses

@@ -9,12 +9,12 @@ from estimator_heads import graphs, keras_graph
 from estimator_heads.compat import keras_compat
 from estimator_heads.model_fn import ModelFn, call_model_fn
 from estimator_heads.replicated import devices as placement
+from estimator_heads.replicated import gradients
 from estimator_heads.replicated.ghost import losses_for_the_whole_batch
 from estimator_heads.replicated.metrics import merge_metrics
 from estimator_heads.replicated.outputs import Joiner
 from estimator_heads.replicated.split import split
 from estimator_heads.replicated.tower import Tower, Towers
-from estimator_heads.replicated.tower_optimizer import settle_hand_made_gradients
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys, Reduction, read_reduction
 from estimator_heads.type_aliases import Features, Fetch, Labels
@@ -87,7 +87,7 @@ def replicate_model_fn(
                     return build(features, labels)
             specs: list[EstimatorSpec] = []
             for index in reversed(range(len(shards))):
-                with (tower := Tower(towers, index, names[index])).building():
+                with gradients.building(tower := Tower(towers, index, names[index])):
                     specs.insert(0, build(**shards[index].inputs))
                 # The lead comes next, and must know its sizes by the time that it merges a loss.
                 if index == 1 and towers.is_static and tower.has_a_hand_written_loss(specs[0].loss):
@@ -113,8 +113,7 @@ def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:
         for field in ("predictions", "export_outputs"):
             merged[field] = joiner.join(field, [getattr(spec, field) for spec in specs])
     if lead.loss is not None:
-        merged["loss"], kinds = towers.merged_loss([spec.loss for spec in specs], towers.reduction)
-        settle_hand_made_gradients(towers, kinds)
+        merged["loss"] = towers.merged_loss([spec.loss for spec in specs], towers.reduction)
     if lead.mode == ModeKeys.EVAL:
         merged["eval_metric_ops"] = merge_metrics(towers, [spec.eval_metric_ops for spec in specs])
     if lead.mode == ModeKeys.TRAIN:
@@ -125,12 +124,13 @@ def _merged(towers: Towers, specs: Sequence[EstimatorSpec]) -> EstimatorSpec:
 def _check_training(towers: Towers, train_op: Fetch) -> None:
     """Refuses a train op that would learn from the lead's rows alone."""
     advice = "Wrap every optimizer in TowerOptimizer, or pass it to a head as optimizer=."
-    if not towers.has_train_op:
+    if not towers.training_ops:
         raise ValueError(f"replicate_model_fn: the train_op covers one tower only. {advice}")
     variables = map(keras_compat.tf_variable, keras_graph.trainable_variables())
     trainable = {variable.op for variable in variables}
-    own_rows_only = towers.ops_of_the_lead_alone()
-    for op in graphs.ancestors([getattr(train_op, "op", train_op)]) & own_rows_only:
+    unwrapped = graphs.descendants(towers.gradients, stop=towers.training_ops.__contains__)
+    suspects = towers.ops_of_the_lead_alone() | unwrapped
+    for op in graphs.ancestors([getattr(train_op, "op", train_op)]) & suspects:
         assigned = [] if op.type in graphs.CALLS else graphs.written_variables(op)
         for variable in trainable.intersection(assigned):
             raise ValueError(f"replicate_model_fn: one tower trains {variable.name!r}. {advice}")

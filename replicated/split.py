@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
-_Batched: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
+from estimator_heads.type_aliases import Batched
 
 _Count: TypeAlias = int | tf.Tensor
 """A number of rows: an `int` if it is known while the graph is built, or else a scalar tensor."""
@@ -27,16 +27,19 @@ class Shard:
     Attributes:
         inputs: The rows, nested as the batch was.
         rows: How many rows are its own.
-        fraction: `rows` as a share of the batch.
         has_rows: A scalar that says whether it has rows of its own, or `None` if it surely has.
         tensors: Those of `inputs` that were split.
     """
 
     inputs: Any
     rows: _Count
-    fraction: float | tf.Tensor
     has_rows: tf.Tensor | None
-    tensors: list[tf.Tensor]
+    tensors: list[Batched]
+
+    @property
+    def sources(self) -> set[tf.Operation]:
+        """The ops that give its rows."""
+        return {each.op for each in tf.nest.flatten(self.tensors, expand_composites=True)}
 
     def unless_borrowed(self, value: tf.Tensor) -> tf.Tensor:
         """`value`, or zeros if it comes from a borrowed row."""
@@ -85,11 +88,10 @@ def _shard(batch: Mapping[str, Any], size: _Count, index: int, count: int) -> Sh
         return pieces[-1]
 
     inputs = tf.nest.map_structure(cut, batch)
-    fraction = rows / size if is_static else tf.cast(rows / tf.maximum(size, 1), tf.float32)
-    return Shard(inputs, rows, fraction, has_rows, tf.nest.flatten(pieces, expand_composites=True))
+    return Shard(inputs, rows, has_rows, pieces)
 
 
-def _slice_rows(value: _Batched, start: _Count, count: _Count) -> _Batched:
+def _slice_rows(value: Batched, start: _Count, count: _Count) -> Batched:
     shape = tf.TensorShape([count if isinstance(count, int) else None]).concatenate(value.shape[1:])
     if isinstance(value, tf.SparseTensor):
         rest = value.dense_shape[1:]
@@ -102,7 +104,7 @@ def _slice_rows(value: _Batched, start: _Count, count: _Count) -> _Batched:
     return piece
 
 
-def _batch_size(named: Mapping[str, _Batched]) -> tuple[_Count, list[tf.Operation]]:
+def _batch_size(named: Mapping[str, Batched]) -> tuple[_Count, list[tf.Operation]]:
     """The size that all tensors must share, and the checks that have to wait for a run."""
     problem = "replicate_model_fn: every tensor but a scalar must have the same batch size, got"
     static = {name: value.shape[:1].num_elements() for name, value in named.items()}
@@ -121,7 +123,7 @@ def _batch_size(named: Mapping[str, _Batched]) -> tuple[_Count, list[tf.Operatio
     return sizes[first], checks
 
 
-def _dynamic_size(value: _Batched) -> tf.Tensor:
+def _dynamic_size(value: Batched) -> tf.Tensor:
     return value.nrows(tf.int32) if isinstance(value, tf.RaggedTensor) else tf.shape(value)[0]
 
 

@@ -21,10 +21,11 @@ from estimator_heads.distribute.loss_merging import Facts, LossMerger
 from estimator_heads.metrics.layout import Packed, concatenate
 from estimator_heads.replicated import devices, metric_sums, sparse_gradients
 from estimator_heads.replicated.graph_collections import forgetting_entries
-from estimator_heads.replicated.losses import TowerCopies, kinds_of_terms
+from estimator_heads.replicated.losses import TowerCopies
 from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.variables import SharedVariables
 from estimator_heads.specs.modes import Reduction, read_reduction
+from estimator_heads.type_aliases import Gradient
 
 
 class Towers:
@@ -43,14 +44,16 @@ class Towers:
         self.variables = SharedVariables()
         self.records: dict[Any, list[Any]] = collections.defaultdict(list)
         self.moved_metric_variables: set[tf.Operation] = set()
-        self.has_train_op = False
-        self.hand_made_gradient_weights: list[tf.Tensor] = []
-        """A flag for each merge of `tf.gradients`, which is set if the loss proves to be a sum."""
+        self.merges: set[tf.Operation] = set()
+        """The ops that cover the whole batch."""
+        self.training_ops: set[tf.Operation] = set()
+        """Those that a head or a `TowerOptimizer` has built for the train op."""
+        self.gradients: set[tf.Operation] = set()
+        """The ops that give what the program itself has asked `tf.gradients` or a tape for."""
         self.ghost_losses: list[tf.Tensor] = []
         """For a static batch size, the ghost's losses. The last is its spec's."""
         self._starts: list[int] = []
         self._aggregation_device = self._device = aggregation_device
-        self._merges: set[tf.Operation] = set()
 
     @property
     def is_static(self) -> bool:
@@ -77,18 +80,16 @@ class Towers:
         """Ops built in this context cover the whole batch."""
         with self.aggregating(), tf.name_scope("merge"), graphs.new_ops() as built:
             yield
-        self._merges.update(built)
+        self.merges.update(built)
 
     def local_ops(self) -> set[tf.Operation]:
         """The ops that depend on the lead's own rows, or on noise drawn for them."""
         noise = [op for op in self.graph.get_operations() if graphs.is_random(op)]
-        rows = [tensor.op for tensor in self.shards[0].tensors]
-        return graphs.descendants(rows + noise, stop=self._merges.__contains__)
+        return graphs.descendants([*self.shards[0].sources, *noise], stop=self.merges.__contains__)
 
     def ops_of_the_lead_alone(self) -> set[tf.Operation]:
         """The ops that depend on the lead's rows, and on no other tower's."""
-        shared = graphs.descendants(tensor.op for tensor in self.shards[1].tensors)
-        return self.local_ops() - shared
+        return self.local_ops() - graphs.descendants(self.shards[1].sources)
 
     def begin_a_tower(self) -> None:
         self._starts.append(self.graph.version)
@@ -99,25 +100,23 @@ class Towers:
 
     def merged_loss(
         self, losses: Sequence[tf.Tensor], reduction: str | None, call: int = -1
-    ) -> tuple[tf.Tensor, set[str]]:
-        """The whole batch's loss from each tower's, and the kinds of terms that it has.
+    ) -> tf.Tensor:
+        """The whole batch's loss from each tower's.
 
         Args:
             call: Which of the model's losses this is, counting in the order of building.
         """
         ghost_loss = self.ghost_losses[call] if self.ghost_losses else None
         facts = Facts(
-            sources=set(graphs.ops_of(self.shards[0].tensors)),
-            merged=self._merges,
+            batch=self.shards[0].tensors,
+            merged=self.merges,
             batch_norm=keras_graph.batch_norm_ops(),
             unknown_is_a_sum=reduction == Reduction.SUM,
             ghost_loss=ghost_loss,
         )
         merger = LossMerger(losses, self.copies, facts)
-        is_opaque = merger.seeing_the_batch or merger.has_unknown_sizes
-        kinds = {"other"} if is_opaque else kinds_of_terms(losses[0], merger.flow)
         with self.merging():
-            return merger.merge(losses), kinds
+            return merger.merge(losses)
 
 
 class Tower(replicas.Replicas):
@@ -132,7 +131,8 @@ class Tower(replicas.Replicas):
         self._calls: collections.Counter[str] = collections.Counter()
         self.losses: list[tf.Tensor] = []
         """Each loss that was given to this tower to merge, in order."""
-        self._reduced_by_heads: set[tf.Operation] = set()
+        self._declared: set[tf.Operation] = set()
+        """The ops that give a head's loss, a `batch_mean` or a `batch_sum`."""
         self.is_alone = False
         """Whether the lead is in the part that no other tower builds."""
 
@@ -188,15 +188,22 @@ class Tower(replicas.Replicas):
         self.losses.append(loss)
         if (losses := self.exchange(what, loss)) is None:
             return loss
-        return self.towers.merged_loss(losses, reduction, call=len(self.losses) - 1)[0]
+        return self.towers.merged_loss(losses, reduction, call=len(self.losses) - 1)
 
     def has_a_hand_written_loss(self, spec_loss: tf.Tensor | None) -> bool:
-        """Whether the rows reach any of this tower's losses other than through a head."""
-        rows = set(graphs.ops_of(self.towers.shards[self._index].tensors))
-        return any(
-            not rows.isdisjoint(graphs.in_data_order(op, self._reduced_by_heads.__contains__))
-            for op in graphs.ops_of([*self.losses, spec_loss])
-        )
+        """Whether the rows reach any of this tower's losses other than through `reduce`."""
+        losses = graphs.ops_of([*self.losses, spec_loss])
+        by_hand = graphs.ancestors(losses, self._declared.__contains__, controls=False)
+        return not self.sources.isdisjoint(by_hand)
+
+    def depends_on_its_rows(self, value: tf.Tensor | tf.Variable) -> bool:
+        is_computed = tf.is_symbolic_tensor(value)
+        return is_computed and not self.sources.isdisjoint(graphs.in_data_order(value.op))
+
+    @property
+    def sources(self) -> set[tf.Operation]:
+        """The ops that give its rows."""
+        return self.towers.shards[self._index].sources
 
     @property
     def index(self) -> int:
@@ -206,8 +213,20 @@ class Tower(replicas.Replicas):
         if not tf.is_symbolic_tensor(value) or keras_compat.is_inferring_shapes():
             return False
         sources = graphs.in_data_order(graphs.ops_of(value)[0], set(joining.joins()).__contains__)
-        own = set(graphs.ops_of(self.towers.shards[self._index].tensors))
-        return sources[-1].graph is not self.towers.graph or not own.isdisjoint(sources)
+        return sources[-1].graph is not self.towers.graph or not self.sources.isdisjoint(sources)
+
+    def from_the_lead(self, value: Gradient) -> Gradient:
+        """The lead's value for this call. Earlier towers get a stand-in, which it then connects."""
+        if isinstance(value, tf.IndexedSlices):
+            parts = [self.from_the_lead(_with_any_rows(x)) for x in (value.values, value.indices)]
+            return value if self.leads else tf.IndexedSlices(*parts, value.dense_shape)
+        if self.is_alone:
+            return value
+        stand_in = tf.identity(value)
+        for each in (self.exchange("value for all towers", stand_in) or [])[1:]:
+            graph_internals.rewire(each.op, 0, stand_in)
+        self._declared.add(stand_in.op)
+        return stand_in
 
     def join(self, tensor: tf.Tensor) -> tf.Tensor:
         """The towers that are built earlier get a stand-in, which the lead then connects."""
@@ -215,8 +234,7 @@ class Tower(replicas.Replicas):
         own, total = shards[self._index].rows, None
         if isinstance(own, int) and tensor.shape.rank and tensor.shape[0] == own:
             total = sum(shard.rows for shard in shards)
-        free = tf.TensorShape([None]).concatenate(tensor.shape[1:])
-        stand_in = tf.identity(tf.compat.v1.placeholder_with_default(tensor, free))
+        stand_in = tf.identity(_with_any_rows(tensor))
         if (by_tower := self.exchange("whole_batch", (tensor, stand_in))) is not None:
             tensors, stand_ins = zip(*by_tower, strict=True)
             with self.towers.merging():
@@ -230,7 +248,7 @@ class Tower(replicas.Replicas):
         terms = self.exchange("head loss", (numerator, denominator))
         if terms is None or self._covers_the_batch(numerator):
             loss = super().reduce(numerator, denominator)
-            self._reduced_by_heads.add(loss.op)
+            self._declared.add(loss.op)
             return loss
         with self.towers.merging():
             numerator, denominator = (
@@ -238,6 +256,9 @@ class Tower(replicas.Replicas):
                 for parts in zip(*terms, strict=True)
             )
             return super().reduce(numerator, denominator)
+
+    def statistic(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        return self.from_the_lead(self.reduce(numerator, denominator))
 
     def sync(self, gradients: replicas.Gradients) -> replicas.Gradients:
         tower_of = self.towers.tower_of
@@ -276,10 +297,15 @@ class Tower(replicas.Replicas):
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        self.towers.has_train_op = True
-        before, self.is_alone = self.is_alone, True
+        towers, before, self.is_alone = self.towers, self.is_alone, True
         try:
-            with self.towers.aggregating(), self.towers.variables.unshared():
+            with towers.aggregating(), towers.variables.unshared(), graphs.new_ops() as built:
                 yield
         finally:
             self.is_alone = before
+        towers.training_ops.update(built)
+
+
+def _with_any_rows(tensor: tf.Tensor) -> tf.Tensor:
+    free = tf.TensorShape([None]).concatenate(tensor.shape[1:])
+    return tf.compat.v1.placeholder_with_default(tensor, free)

@@ -1,29 +1,23 @@
 """The optimizer of a replicated `model_fn` that builds its own train op."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow as tf
 
-from estimator_heads import keras_graph, optimizers, validation
-from estimator_heads.compat import graph_internals, keras_compat, keras_optimizers
+from estimator_heads import keras_graph, optimizers
+from estimator_heads.compat import keras_compat, keras_optimizers
 from estimator_heads.distribute import replicas
-from estimator_heads.replicated.split import Shard
-from estimator_heads.replicated.tower import Tower, Towers
-from estimator_heads.specs.modes import Reduction
+from estimator_heads.replicated.tower import Tower
 from estimator_heads.type_aliases import Gradient, GradientPairs, Optimizers, Variable
-
-_HAND_MADE_ADVICE = (
-    "Get the gradients from TowerOptimizer.compute_gradients(loss), which gives the whole batch's."
-)
 
 
 class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     """Makes an optimizer take one step on the whole batch under `replicate_model_fn`.
 
-    `compute_gradients` gives the whole batch's gradients, so clipping sees those wherever it is
-    done. Outside towers this is the optimizer that it wraps.
+    `compute_gradients` gives the whole batch's gradients, as `tf.gradients` and a tape do in a
+    tower, so clipping sees those wherever it is done. Outside towers this is the optimizer that
+    it wraps.
 
     Args:
         optimizer_or_optimizer_fn: Whatever a head takes as `optimizer`: a v1 or Keras optimizer,
@@ -92,8 +86,7 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         """Takes one step for all towers.
 
         Args:
-            grads_and_vars: From `compute_gradients`, changed in any way, or from `tf.gradients`,
-                unchanged.
+            grads_and_vars: From `compute_gradients`, `tf.gradients` or a tape, changed in any way.
             global_step: A variable to add one to.
             name: The name of the op.
 
@@ -107,9 +100,9 @@ class TowerOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
             raise ValueError("TowerOptimizer: the loss depends on none of the variables.")
         tower = replicas.current()
         if isinstance(tower, Tower):
-            pairs = _whole_batch(tower, pairs)
             if not tower.leads:
                 return tf.no_op(name)
+            _check_cover_the_batch(tower, pairs)
         with _leading():
             update = keras_graph.optimizer_step(self._adapter, pairs, global_step)
             return tf.group(update, name=name)
@@ -134,61 +127,12 @@ def _leading() -> contextlib.AbstractContextManager[object]:
     )
 
 
-def _whole_batch(
-    tower: Tower, pairs: list[tuple[Gradient, Variable]]
-) -> list[tuple[Gradient, Variable]]:
-    """Merges gradients that came from `tf.gradients`; `compute_gradients` has merged its own."""
-    towers = tower.towers
-    by_tower = None if tower.is_alone else tower.exchange("optimizer step", pairs)
-    if not tower.leads:
-        return pairs
-    own_rows_only = towers.ops_of_the_lead_alone()
-    if not any(gradient.op in own_rows_only for gradient, _ in pairs):
-        return pairs
+def _check_cover_the_batch(tower: Tower, pairs: GradientPairs) -> None:
+    own_rows_only = tower.towers.ops_of_the_lead_alone()
     for gradient, variable in pairs:
-        if by_tower is None or not re.search(r"(^|/)gradient(s|_tape)(_\d+)?/", gradient.op.name):
+        if gradient.op in own_rows_only:
             raise ValueError(
-                f"TowerOptimizer: the gradient of {variable.name!r} was clipped or changed within "
-                f"one tower, which one device would not do. {_HAND_MADE_ADVICE}"
+                f"TowerOptimizer: the gradient of {variable.name!r} comes from one tower's rows. "
+                "Get it from compute_gradients, tf.gradients or a tape, outside any tf.function, "
+                "loop or branch, and scale it only by an eh.batch_mean or eh.batch_sum."
             )
-    # Whether the loss is a sum or a mean shows only in the spec, which sets this flag.
-    with towers.merging():
-        towers.hand_made_gradient_weights.append(is_a_sum := tf.identity(False))
-        gradients = zip(*([gradient for gradient, _ in own] for own in by_tower or ()), strict=True)
-        merged = tower.sync([_combined(towers.shards, parts, is_a_sum) for parts in gradients])
-    return [(gradient, variable) for gradient, (_, variable) in zip(merged, pairs, strict=True)]
-
-
-def _combined(
-    shards: Sequence[Shard], gradients: Sequence[Gradient], is_a_sum: tf.Tensor
-) -> Gradient:
-    """The sum of the towers' gradients, or their mean weighted by rows. Sparse ones stay sparse."""
-    is_sparse = all(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
-    parts = []
-    for shard, gradient in zip(shards, gradients, strict=True):
-        values = gradient.values if is_sparse else tf.convert_to_tensor(gradient)
-        weight = tf.cast(tf.where(is_a_sum, 1.0, shard.fraction), values.dtype)
-        parts.append(shard.unless_borrowed(values * weight))
-    if not is_sparse:
-        return tf.add_n(parts)
-    indices = tf.concat([gradient.indices for gradient in gradients], 0)
-    return tf.IndexedSlices(tf.concat(parts, 0), indices, gradients[0].dense_shape)
-
-
-def settle_hand_made_gradients(towers: Towers, kinds: set[str]) -> None:
-    """Combines what came from `tf.gradients` as the loss's terms demand, if any way will do."""
-    is_a_sum = towers.reduction == Reduction.SUM or kinds == {"sum"}
-    if not towers.hand_made_gradient_weights:
-        return
-    if "weighted" in kinds or (is_a_sum and "penalty" in kinds):
-        raise ValueError(
-            "TowerOptimizer: with weights or regularization in the loss, the towers' own "
-            f"gradients do not add up to one device's. {_HAND_MADE_ADVICE}"
-        )
-    if not kinds <= ({"sum"} if is_a_sum else {"mean", "penalty"}):
-        validation.warn(
-            "TowerOptimizer: the loss is no plain sum or mean of rows, so the towers' own "
-            f"gradients may not add up to one device's. {_HAND_MADE_ADVICE}"
-        )
-    for flag in towers.hand_made_gradient_weights:
-        graph_internals.rewire(flag.op, 0, tf.constant(is_a_sum))

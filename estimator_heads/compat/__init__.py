@@ -19,7 +19,7 @@ from tensorflow.python.client import session
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
-from tensorflow.python.ops import gen_tpu_ops, gradients_util
+from tensorflow.python.ops import custom_gradient, gen_tpu_ops, gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import checkpoint_state_pb2, training_util
 
@@ -35,6 +35,9 @@ HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
 # A user's `tf.function` would otherwise rewrite all of our code that it calls, which takes seconds
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.
 autograph_config.CONVERSION_RULES += (autograph_config.DoNotConvert("estimator_heads"),)
+
+TAPE_SWITCHES = ("_push_tape", "_pop_tape")
+"""The methods with which a `GradientTape` starts and stops recording."""
 
 _is_a_tpu_shard = contextvars.ContextVar("is_a_tpu_shard", default=False)
 
@@ -197,6 +200,12 @@ def scaling_mean_losses(
     return strategy._scale_loss_for_estimator_enabled()  # type: ignore[no-any-return]
 
 
+def merging_in_place() -> contextlib.AbstractContextManager[None]:
+    """Lets a Keras optimizer, which expects to be in a replica, update all of them from outside."""
+    interim = tf.__internal__.distribute.interim
+    return replaced(interim, "maybe_merge_call", lambda merge, *args: merge(*args))
+
+
 def optimizer_scaled_the_loss() -> bool:
     """Whether the graph's last v1 optimizer divided its loss by the replica count."""
     return bool(tf.compat.v1.get_default_graph()._is_loss_scaled_by_optimizer)
@@ -205,6 +214,11 @@ def optimizer_scaled_the_loss() -> bool:
 def graph_gradients_function() -> tuple[object, str]:
     """The module and name of the function that every way to differentiate a graph ends in."""
     return gradients_util, "_GradientsHelper"
+
+
+def variable_by_name_function() -> tuple[object, str]:
+    """The module and name of the function with which `tf.custom_gradient` finds a variable."""
+    return custom_gradient, "get_variable_by_name"
 
 
 def strategy_base_class() -> type:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import ops, tensor_shape
 from tensorflow.python.ops import (
     cond_v2,
     control_flow_ops,
@@ -35,6 +35,19 @@ def control_flow_version(v2: bool) -> Iterator[None]:
         yield
 
 
+def v2_shapes() -> contextlib.AbstractContextManager[None]:
+    """Makes a shape's sizes integers or `None` for a block, even after `disable_v2_behavior`."""
+    return replaced(tensor_shape, "_TENSORSHAPE_V2_OVERRIDE", True)
+
+
+@contextlib.contextmanager
+def with_v2_shapes_and_loops() -> Iterator[None]:
+    """Undoes those two parts of `disable_v2_behavior` for a block, except in a v1 loop."""
+    loops = contextlib.nullcontext() if is_in_v1_control_flow() else control_flow_version(v2=True)
+    with v2_shapes(), loops:
+        yield
+
+
 @contextlib.contextmanager
 def building_for_xla() -> Iterator[None]:
     """Gives the current graph's new loops, branches and gradients the forms that XLA takes.
@@ -55,10 +68,23 @@ def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:
     """The bodies of the functions that an op calls. Only their names are public."""
     for value in op.node_def.attr.values():
         for name in filter(None, (function.name for function in (value.func, *value.list.func))):
-            graph = op.graph
-            while graph._get_function(name) is None:
-                graph = graph.outer_graph
-            yield graph._get_function(name).graph
+            yield _body_named(name, op.graph)
+
+
+def loop_body(loop: tf.Operation) -> tf.Graph:
+    return _body_named(loop.get_attr("body").name, loop.graph)
+
+
+def _body_named(name: str, graph: tf.Graph) -> tf.Graph:
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name).graph
+
+
+def own_gradient(op: tf.Operation) -> Callable[..., object] | None:
+    """The function that differentiates this op, unless it is that of all ops of its type."""
+    has_its_own = op._gradient_function or "_gradient_op_type" in op.node_def.attr
+    return ops.get_gradient_function(op) if has_its_own else None
 
 
 def read_only_inputs(op: tf.Operation) -> Collection[int]:

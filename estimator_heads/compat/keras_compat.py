@@ -191,6 +191,16 @@ def lookup_maker(layer: Layer) -> Callable[[], Layer]:
     return make
 
 
+@contextlib.contextmanager
+def keeping_penalties(model: Layer) -> Iterator[None]:
+    """Undoes what other threads do to `model.losses` meanwhile. Keras 2 has a list for each."""
+    layers = filter(is_keras_3, layers_within(model))
+    kept = [(layer, list(layer._losses)) for layer in layers]
+    yield
+    for layer, penalties in kept:
+        layer._losses[:] = penalties
+
+
 def forget_symbolic_penalties(model: tf.keras.Model) -> None:
     """In a graph, Keras 2's `losses` would also have those that it built on its own inputs."""
     if hasattr(model, "get_losses_for") and model.inputs:

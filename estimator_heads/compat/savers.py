@@ -16,7 +16,14 @@ def saved_by_name(saver: tf.compat.v1.train.Saver) -> dict[str, object]:
     saved = saver._var_list or {}  # One that was imported with its graph has no list.
     if isinstance(saved, dict):
         return dict(saved)
-    return dict(saveable_object_util.op_list_to_dict(saved, convert_variable_to_tensor=False))
+    by_name = saveable_object_util.op_list_to_dict(saved, convert_variable_to_tensor=False)
+    # For a mirrored variable, TensorFlow gives only a function that saves it.
+    mirrored = {
+        each.name.partition(":")[0]: each
+        for each in saved
+        if isinstance(each, tf.distribute.DistributedValues)
+    }
+    return {name: mirrored.get(name, entry) for name, entry in by_name.items()}
 
 
 def shape_and_dtype(

@@ -6,7 +6,8 @@ A loss has a scalar tail. Walking back from it, nothing has rows until a reducti
          ^^^^^^^^^^^^^^^^^^   ^^^^^^^^^^^^^^^^^^^
 
 The copies are merged at those reductions, and the tail is built once more on the merged values,
-whatever its ops are. What does not depend on the rows, such as the penalty, counts once.
+whatever its ops are. What does not depend on the rows, such as the penalty, counts once. Before
+the reductions, only the closed set of `row_ops` may take rows. Anything else gets a warning.
 """
 
 import dataclasses
@@ -16,8 +17,18 @@ from typing import Protocol
 import tensorflow as tf
 
 from estimator_heads import graphs
+from estimator_heads.compat import graph_internals
+from estimator_heads.distribute.copying import outputs_of_a_copy
+from estimator_heads.distribute.row_axes import RowAxes
 from estimator_heads.distribute.row_flow import SIZES, SUMS, RowFlow
 from estimator_heads.distribute.twins import are_alike, find_twins
+from estimator_heads.type_aliases import Batched
+
+REMEDY = (
+    "Reduce the rows with eh.batch_mean or eh.batch_sum, outside any function or loop. If rows "
+    "must see each other, join them with eh.whole_batch first."
+)
+"""What to do about any loss that cannot be merged."""
 
 Tensors = tuple[tf.Tensor, ...]
 """The same tensor in each of the copies at hand: all the towers, or one replica."""
@@ -51,7 +62,7 @@ class Facts:
     """What is known of the first copy, beyond its graph.
 
     Attributes:
-        sources: The ops that give its rows.
+        batch: The tensors that give its rows.
         merged: The ops whose values cover the whole batch already.
         batch_norm: The ops of layers that are meant to see one copy's rows.
         unknown_is_a_sum: Whether to add up, and not average, a term that cannot be taken apart.
@@ -60,13 +71,17 @@ class Facts:
         replicas: For replicas, their count, which the ghost saw as 1.
     """
 
-    sources: Collection[tf.Operation]
+    batch: Sequence[Batched]
     merged: Collection[tf.Operation] = ()
     batch_norm: Collection[tf.Operation] = ()
     unknown_is_a_sum: bool = False
     ghost_loss: tf.Tensor | None = None
     shares: Collection[tf.Operation] = ()
     replicas: int = 1
+
+    @property
+    def sources(self) -> set[tf.Operation]:
+        return set(graphs.ops_of(tf.nest.flatten(self.batch, expand_composites=True)))
 
 
 class LossMerger:
@@ -87,8 +102,10 @@ class LossMerger:
         self.has_unknown_sizes = is_static and whole is None and bool(self.flow.local)
         self._done: dict[object, tf.Tensor] = {}
         self._redone: dict[object, Tensors] = {}
+        with graph_internals.v2_shapes():
+            self._axes = RowAxes(self.flow, facts.batch, facts.batch_norm)
+        self._warn_of_obstacles()
         self.seeing_the_batch = self._rows_that_see_the_batch()
-        self._warn_of_mixed_rows()
 
     def merge(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         """The whole batch's value of the loss, or of any tensor of its tail."""
@@ -113,23 +130,20 @@ class LossMerger:
                 return self._guess(tensors, obstacle)
             return self._merge_reduction(op, self._redo(operands[0]))
         if not self._can_copy(op):
-            return self._guess(tensors, "it has state")
-        return graphs.copy_of(op, list(map(self.merge, operands))).outputs[first.value_index]
+            return self._guess(tensors, "it cannot be computed once more, with its gradient")
+        return outputs_of_a_copy(op, list(map(self.merge, operands)))[first.value_index]
 
     def _can_copy(self, op: tf.Operation) -> bool:
         return not op.op_def.is_stateful or op.type in _HARMLESS
 
-    def _warn_of_mixed_rows(self) -> None:
-        """Looks for an op such as `top_k`, which makes a fixed number of values from the rows."""
-        flow, exempt = self.flow, {*self._facts.sources, *self._facts.batch_norm}
-        computed = [op for op in flow.ops if op in flow.local and op not in exempt]
-        for op in computed:
+    def _warn_of_obstacles(self) -> None:
+        flow, exempt = self.flow, {*self.flow.sources, *self._facts.batch_norm}
+        for op in (op for op in flow.ops if op in flow.local and op not in exempt):
             takes_values = any(x.dtype.is_floating and x.op in flow.local for x in op.inputs)
-            if takes_values and not are_alike(op, flow.twins.get(op, op)):
+            if takes_values and op.type not in SIZES and not are_alike(op, flow.twins.get(op, op)):
                 self._copies.warn(op, "the model_fn builds other ops for the whole batch")
-        for op in () if self.has_unknown_sizes else computed:
-            if op in flow.with_rows and flow.ends_rows(op) and not _may_read_a_shape(op):
-                self._copies.warn(op, "it mixes the rows of one copy, and is no reduction")
+        if self._axes.obstacle is not None:
+            self._copies.warn(*self._axes.obstacle)
 
     # Reductions.
 
@@ -201,7 +215,8 @@ class LossMerger:
         """Integers are taken for sizes, which shape a copy's own rows, unless they are counts."""
         is_reduced = tensor.op in self.flow.local and tensor.op not in self.flow.with_rows
         are_counts = tensor.op.type == "Sum" and tensor.shape.rank != 0
-        return bool(is_reduced and (tensor.dtype.is_floating or are_counts))
+        is_a_value = tensor.dtype.is_floating or are_counts
+        return bool(is_reduced and is_a_value and not self._axes.is_no_statistic(tensor))
 
     def _redo(self, tensors: Tensors) -> Tensors:
         """Each copy's rows as they would be, had they seen the whole batch's statistics."""
@@ -215,8 +230,7 @@ class LossMerger:
             return tensors
         if first.ref() not in self._redone:
             by_copy = zip(*map(self._redo, operands), strict=True)
-            ops = [_copy_in_place(x.op, inputs) for x, inputs in zip(tensors, by_copy, strict=True)]
-            self._redone[first.ref()] = tuple(op.outputs[first.value_index] for op in ops)
+            self._redone[first.ref()] = tuple(map(_computed_in_place, tensors, by_copy))
         return self._redone[first.ref()]
 
     # What cannot be taken apart.
@@ -231,7 +245,7 @@ class LossMerger:
         if self._is_a_sum(tensors[0]):
             return self._copies.total(tensors)
         rows = [tf.cast(each, tensors[0].dtype) for each in self._copies.rows]
-        weighted = [tensor * weight for tensor, weight in zip(tensors, rows, strict=True)]
+        weighted = list(map(tf.math.multiply_no_nan, tensors, rows))
         return self._copies.total(weighted) / self._copies.total(rows)
 
 
@@ -242,15 +256,9 @@ def _operands(tensors: Tensors) -> list[Tensors] | None:
     return list(zip(*(each.op.inputs for each in tensors), strict=True))
 
 
-def _may_read_a_shape(op: tf.Operation) -> bool:
-    """Whether an op only passes on parts of a vector such as a sparse tensor's `dense_shape`."""
-    parts = {"Cast", "ConcatV2", "GatherV2", "Identity", "Slice", "StridedSlice", "Unpack"}
-    return op.type in parts and op.inputs[0].dtype.is_integer and op.inputs[0].shape.rank == 1
-
-
-def _copy_in_place(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-    with tf.device(op.device):
-        return graphs.copy_of(op, inputs)
+def _computed_in_place(tensor: tf.Tensor, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    with tf.device(tensor.device):
+        return outputs_of_a_copy(tensor.op, inputs)[tensor.value_index]
 
 
 def _beside(rows: tf.Tensor, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:

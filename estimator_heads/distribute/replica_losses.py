@@ -5,69 +5,64 @@ Optimizers add up the replicas' gradients, so the replicas' losses must add up t
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from estimator_heads import compat, graphs, validation
 from estimator_heads.distribute import joining, replicas
-from estimator_heads.distribute.loss_merging import Facts
-from estimator_heads.distribute.replica_merging import ADDS, ReplicaMerger, adds_a_mean
+from estimator_heads.distribute.loss_merging import REMEDY, Facts
+from estimator_heads.distribute.replica_merging import ReplicaMerger
+from estimator_heads.distribute.terms import adds_a_mean, terms
 from estimator_heads.distribute.twins import as_scaling, is_one_in
+from estimator_heads.type_aliases import Batched
 
-_USE_WHOLE_BATCH = "Compute it from eh.whole_batch of its inputs, or use a head."
-_READ_THE_COUNT = (
-    "If it is the count, read num_replicas_in_sync inside the model_fn. If it is a half, write "
-    "0.5 * loss."
+OnOneDevice: TypeAlias = Callable[[tf.Tensor], tf.Tensor | Exception]
+"""Gives a replica's loss as one device builds it for the whole batch, or why it cannot."""
+
+_DECLARE_THE_MEAN = (
+    "Reduce the rows with eh.batch_mean, which needs no scaling. If the factor is the count, you "
+    "may also read num_replicas_in_sync inside the model_fn."
 )
 
 
 @dataclasses.dataclass
-class ReplicaLosses:
+class ReplicaLosses(replicas.ReplicaCopies):
     """The losses of the replica that this thread builds. It is also its `loss_merging.Copies`.
 
     Attributes:
         count: How many replicas there are, on all workers.
-        own_rows: How many rows this one has.
-        sources: The ops that give its rows.
-        other_sources: Those that give the rows of the other local replicas.
+        batch: The tensors that give this one's rows.
+        other_sources: The ops that give the rows of the other local replicas.
         batch_norm: Gives the ops of the layers that are meant to see one replica's rows.
         may_warn: True in the first replica, until it has warned.
     """
 
     count: int
-    own_rows: int | tf.Tensor
-    sources: Collection[tf.Operation]
+    batch: Sequence[Batched]
     other_sources: Collection[tf.Operation]
     batch_norm: Callable[[], Collection[tf.Operation]]
     may_warn: bool
     _shares: dict[tf.Operation, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     @property
-    def rows(self) -> list[int | tf.Tensor]:
-        return [self.own_rows]
+    def sources(self) -> set[tf.Operation]:
+        return Facts(self.batch).sources
 
-    def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        return replicas.differentiable_sum(values[0])
-
-    def join(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        return replicas.current().join(values[0])
-
-    def warn(self, op: tf.Operation, reason: str, remedy: str = _USE_WHOLE_BATCH) -> None:
+    def warn(self, op: tf.Operation, reason: str, remedy: str = REMEDY) -> None:
         if self.may_warn:
             validation.warn(
-                f"train_distribute: the step may differ from one device's at {op.name!r} "
-                f"({op.type}): {reason}. {remedy}"
+                f"train_distribute: the step may differ from one device's at "
+                f"{graphs.described(op)}: {reason}. {remedy}"
             )
         self.may_warn = False
 
-    def share_of(self, loss: tf.Tensor, ghost_loss: tf.Tensor | Exception) -> tf.Tensor:
-        """What stands for `loss` in this replica.
-
-        Args:
-            ghost_loss: The same loss as one device builds it for the whole batch, or why it cannot.
-        """
-        shape = loss.shape if isinstance(ghost_loss, Exception) else ghost_loss.shape
-        if shape.num_elements() != 1 or self._adds_up_heads(loss):
+    def share_of(self, loss: tf.Tensor, on_one_device: OnOneDevice) -> tf.Tensor:
+        """What stands for `loss` in this replica."""
+        if loss.shape.num_elements() not in (1, None) or self._adds_up_heads(loss):
+            return loss
+        ghost_loss = on_one_device(self._as_the_program_gave_it(loss))
+        if (loss if isinstance(ghost_loss, Exception) else ghost_loss).shape.num_elements() != 1:
             return loss
         merged = self._merged(loss, ghost_loss)
         if merged is None:  # Then the losses are added up, as `tf.distribute` expects.
@@ -77,12 +72,19 @@ class ReplicaLosses:
         self._shares[loss.op] = share
         return share
 
-    def reported_share_of(self, loss: tf.Tensor, ghost_loss: tf.Tensor | Exception) -> tf.Tensor:
+    def share_of_a_penalty(self, penalty: tf.Tensor, on_one_device: OnOneDevice) -> tf.Tensor:
+        """`share_of` what a head adds to its loss, which no optimizer has scaled."""
+        merged = self._merged(penalty, on_one_device(penalty))
+        return (penalty if merged is None else merged) / self.count
+
+    def reported_share_of(self, loss: tf.Tensor, on_one_device: OnOneDevice) -> tf.Tensor:
         """`share_of` a spec's loss. A v1 optimizer may have differentiated it times 1 / count."""
         if compat.optimizer_scaled_the_loss():
             scaled = [op.outputs[0] for op in loss.consumers() if self._divides_by_the_count(op)]
             loss = scaled[-1] if scaled else loss * (1 / self.count)
-        return self._shares[loss.op] if loss.op in self._shares else self.share_of(loss, ghost_loss)
+        return (
+            self._shares[loss.op] if loss.op in self._shares else self.share_of(loss, on_one_device)
+        )
 
     def check_gradients(self, gradients: Sequence[tf.Operation]) -> None:
         """Warns if the program goes on to average gradients that are shares already."""
@@ -102,7 +104,7 @@ class ReplicaLosses:
             self.warn(loss.op, reason, "Take the batch size from the features.")
             return None
         facts = Facts(
-            self.sources,
+            self.batch,
             merged={*joining.joins(), *self._own_all_reduces(loss)},
             batch_norm=self.batch_norm(),
             ghost_loss=ghost_loss,
@@ -111,14 +113,16 @@ class ReplicaLosses:
         )
         merger = ReplicaMerger(loss, self, facts)
         for op in merger.bare_replica_counts():
-            if not (self.count == 2 and op.inputs[0].op.type == "Const"):
-                self.warn(op, "its bare factor is taken for the replica count", _READ_THE_COUNT)
+            # Losses are so often halved that on two replicas a product is read as on one device.
+            if not (self.count == 2 and op.type == "Mul"):
+                self.warn(op, "its bare factor is taken for the replica count", _DECLARE_THE_MEAN)
                 return None
             if self.may_warn:
                 tf.get_logger().warning(
                     "train_distribute: the factor of %r is taken for a half, and not for the "
-                    "replica count. If it is the count, read num_replicas_in_sync in the model_fn.",
+                    "replica count. %s",
                     op.name,
+                    _DECLARE_THE_MEAN,
                 )
         return None if merger.differs_from_one_device() else merger.merge([loss])
 
@@ -126,14 +130,22 @@ class ReplicaLosses:
         scaling = as_scaling(op)
         return scaling is not None and is_one_in(self.count, scaling.factor)
 
+    def _as_the_program_gave_it(self, loss: tf.Tensor) -> tf.Tensor:
+        """A loss without the factor that a v1 optimizer may have put on it."""
+        is_scaled = compat.optimizer_scaled_the_loss() and self._divides_by_the_count(loss.op)
+        return loss.op.inputs[0] if is_scaled else loss
+
     def _adds_up_heads(self, loss: tf.Tensor) -> bool:
         """Whether a loss is a weighted sum of heads' losses, and so a share already."""
-        op = loss.op
-        if op in replicas.shares():
-            return True
-        if scaling := as_scaling(op):
-            return not self._divides_by_the_count(op) and self._adds_up_heads(scaling.operand)
-        return op.type in ADDS and all(map(self._adds_up_heads, op.inputs))
+        shares = set(replicas.shares())
+
+        def through(op: tf.Operation) -> list[tf.Tensor] | None:
+            if op in shares:
+                return []
+            scaling = None if self._divides_by_the_count(op) else as_scaling(op)
+            return None if scaling is None else [scaling.operand]
+
+        return not list(terms(loss, through))
 
     def _own_all_reduces(self, loss: tf.Tensor) -> Iterator[tf.Operation]:
         """The ops by which the program itself has made values that cover the whole batch."""

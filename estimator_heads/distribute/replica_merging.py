@@ -12,12 +12,11 @@ there, which is right for most terms, but not for a sum that only a bare number 
 import tensorflow as tf
 
 from estimator_heads import graphs
-from estimator_heads.compat import graph_internals
+from estimator_heads.distribute.copying import outputs_of_a_copy
 from estimator_heads.distribute.loss_merging import Copies, Facts, LossMerger, Tensors
 from estimator_heads.distribute.row_flow import SUMS
+from estimator_heads.distribute.terms import ADDS, adds_a_mean
 from estimator_heads.distribute.twins import are_alike, as_scaling, is_one_in
-
-ADDS = {"Add", "AddN", "AddV2", "Cast", "Identity", "Neg", "Sub"}
 
 
 class ReplicaMerger(LossMerger):
@@ -80,7 +79,7 @@ class ReplicaMerger(LossMerger):
 
     def _copy_on_averaged_operands(self, tensor: tf.Tensor) -> tf.Tensor:
         operands = [self._averaged(each) for each in tensor.op.inputs]
-        return graphs.copy_of(tensor.op, operands).outputs[tensor.value_index]
+        return outputs_of_a_copy(tensor.op, operands)[tensor.value_index]
 
     def _averaged(self, tensor: tf.Tensor) -> tf.Tensor:
         """`merge`, but a sum that nothing of the batch divides is a mean over the replicas."""
@@ -96,12 +95,3 @@ class ReplicaMerger(LossMerger):
         if (len(local) == 1 or (local and op.type in ADDS)) and self._can_copy(op):
             return self._copy_on_averaged_operands(tensor)
         return self.merge([tensor])
-
-
-def adds_a_mean(loss: tf.Tensor) -> bool:
-    """Whether a `reduce_mean` is among the terms. A product may be the program's own scaling."""
-    op = loss.op
-    if op.type in ADDS:
-        return any(map(adds_a_mean, op.inputs))
-    bodies = () if op.type.endswith("While") else graph_internals.called_graphs(op)
-    return op.type == "Mean" or any(adds_a_mean(body.outputs[loss.value_index]) for body in bodies)

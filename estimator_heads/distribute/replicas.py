@@ -2,13 +2,15 @@
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TypeVar, cast
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, placement
-from estimator_heads.compat.patching import holding
+from estimator_heads import compat, graphs
+from estimator_heads.compat import keras_compat
+from estimator_heads.compat.patching import holding, replaced
 from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.reductions import is_sum
 from estimator_heads.metrics.layout import Packed
@@ -54,6 +56,10 @@ class Replicas:
         if denominator is not None:
             numerator = tf.math.divide_no_nan(numerator, denominator)
         return numerator if numerator.shape.rank == 0 else tf.reduce_sum(numerator)
+
+    def statistic(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        """`reduce` for `batch_mean`, whose result the model may go on to compute with."""
+        return self.reduce(numerator, denominator)
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
         """What to add to the result of `reduce`, so that a penalty counts once."""
@@ -114,10 +120,17 @@ class StrategyReplicas(Replicas):
         else:
             # The default all-reduce has no gradient, so none may reach it from either side.
             denominator = tf.stop_gradient(sum_over_replicas(tf.stop_gradient(denominator)))
-        return _mark_as_a_share(super().reduce(numerator, denominator))
+        return mark_as_a_share(super().reduce(numerator, denominator))
+
+    def statistic(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        share = self.reduce(numerator, None)
+        if denominator is None:
+            return share
+        # Unlike a head's, these weights may have a gradient.
+        return tf.math.divide_no_nan(share, differentiable_sum(self.reduce(denominator, None)))
 
     def regularization(self, penalty: tf.Tensor) -> tf.Tensor:
-        return _mark_as_a_share(penalty * self.share)
+        return mark_as_a_share(penalty * self.share)
 
     def gather(self, sums: Packed) -> Packed | None:
         return sums.with_each_sum(lambda part: _counted_once(part, self.count))
@@ -130,6 +143,37 @@ class StrategyReplicas(Replicas):
         losses = tf.compat.v1.losses
         losses.compute_weighted_loss(0.0, reduction=losses.Reduction.SUM, loss_collection=None)
         return super().training()
+
+
+class ManagedReplicas(StrategyReplicas):
+    """A replica whose loss this library turns into a share. So a statistic can be the whole's."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.statistics: set[tf.Operation] = set()
+
+    def statistic(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
+        whole = tf.identity(differentiable_sum(super().statistic(numerator, denominator)))
+        if tf.is_symbolic_tensor(whole):
+            self.statistics.add(joining.mark_as_joined(whole).op)
+        return whole
+
+
+@dataclasses.dataclass
+class ReplicaCopies:
+    """The replicas as `loss_merging.Copies`, less the warning. Only this thread's is at hand."""
+
+    own_rows: int | tf.Tensor
+
+    @property
+    def rows(self) -> list[int | tf.Tensor]:
+        return [self.own_rows]
+
+    def total(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        return differentiable_sum(values[0])
+
+    def join(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        return current().join(values[0])
 
 
 class TpuShards(Replicas):
@@ -177,7 +221,18 @@ class TpuShards(Replicas):
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
 
 
-def _mark_as_a_share(loss: tf.Tensor) -> tf.Tensor:
+def spec_for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:
+    """The spec of all the replicas' rows, from that of one's."""
+    shape = getattr(spec, "shape", None)
+    if not shape or not shape.rank or shape[0] is None:
+        return spec
+    shape = [shape[0] * replicas, *shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def mark_as_a_share(loss: tf.Tensor) -> tf.Tensor:
     if tf.is_symbolic_tensor(loss):
         loss = tf.identity(loss)  # The merger must not take the head's divisor for the program's.
         tf.compat.v1.add_to_collection(_SHARES, loss.op)
@@ -206,9 +261,21 @@ def differentiable_sum(value: tf.Tensor) -> tf.Tensor:
     return tf.custom_gradient(lambda own, total: (tf.identity(total), backward))(value, summed)
 
 
+def with_a_differentiable_all_reduce() -> contextlib.AbstractContextManager[None]:
+    """For synchronized batch norm. In a v1 graph TensorFlow's own sum fails, or has no gradient."""
+
+    def all_reduce(reduce_op: object, value: tf.Tensor, options: object = None) -> tf.Tensor:
+        if keras_compat.is_inferring_shapes():
+            return value
+        return joining.mark_as_joined(differentiable_sum(tf.convert_to_tensor(value)))
+
+    return replaced(tf.distribute.get_replica_context(), "all_reduce", all_reduce)
+
+
 def _sum_of_any_shape(value: tf.Tensor) -> tf.Tensor:
     """In a v1 graph a collective op keeps its first shape, so local replicas use none."""
-    are_local = not placement.spans_several_workers(tf.distribute.get_strategy())
+    count = cast(StrategyReplicas, current()).count
+    are_local = count == len(tf.distribute.get_strategy().extended.worker_devices)
     if tf.compat.v1.executing_eagerly_outside_functions() or not are_local:
         return sum_over_replicas(value)
     return tf.distribute.get_replica_context().merge_call(
@@ -218,7 +285,7 @@ def _sum_of_any_shape(value: tf.Tensor) -> tf.Tensor:
 
 def sum_over_replicas(values: _Nest) -> _Nest:
     """Each tensor of a nest, summed over the replicas of the current strategy. `None` stays."""
-    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+    if not isinstance(current(), StrategyReplicas):
         return values
     context, leaves = tf.distribute.get_replica_context(), tf.nest.flatten(values)
     given = [leaf for leaf in leaves if leaf is not None]
@@ -234,21 +301,31 @@ def sum_over_replicas(values: _Nest) -> _Nest:
     return cast(_Nest, tf.nest.pack_sequence_as(values, summed))
 
 
-_tower: contextvars.ContextVar[Replicas | None] = contextvars.ContextVar("tower", default=None)
+_acting = contextvars.ContextVar[Replicas | None]("acting", default=None)
 
 
 @contextlib.contextmanager
 def acting_as(replicas: Replicas) -> Iterator[None]:
-    with holding(_tower, replicas):
+    with holding(_acting, replicas):
         yield
+
+
+def acting() -> Replicas | None:
+    """The copy of `acting_as`, if this thread is in such a block."""
+    return _acting.get()
 
 
 def current() -> Replicas:
     """The copy of the model that is being built or run."""
-    if tower := _tower.get():
-        return tower
+    if copy := acting():
+        return copy
     context = tf.distribute.get_replica_context()
     if context is not None and context.num_replicas_in_sync > 1:
         return StrategyReplicas(context.num_replicas_in_sync)
     shards = compat.tpu_shard_count() or 1
     return TpuShards(shards) if shards > 1 and not tf.distribute.has_strategy() else Replicas()
+
+
+def for_an_exchange() -> Replicas:
+    """`current`, but one device while Keras calls a layer only to learn its shapes."""
+    return Replicas() if keras_compat.is_inferring_shapes() else current()

@@ -37,7 +37,7 @@ class RowFlow:
         shares: Collection[tf.Operation],
         twins: Twins,
     ) -> None:
-        self.sources, self.twins = sources, twins
+        self.sources, self.shares, self.twins = sources, shares, twins
         self.ops = graphs.in_data_order(loss.op, stop={*sources, *merged, *shares}.__contains__)
         self.local: set[tf.Operation] = set()
         self.with_rows: set[tf.Operation] = set()
@@ -78,6 +78,13 @@ class RowFlow:
     def may_have_rows_first(self, tensor: tf.Tensor) -> bool:
         whole = self._twin_shape(tensor)
         return bool(tensor.shape[:1] != whole[:1] or not tensor.shape[:1].is_fully_defined())
+
+    def growing_axis(self, tensor: tf.Tensor) -> int | None:
+        """The first axis that is longer for the whole static batch, if any is."""
+        if not self._grows_with_the_batch(tensor):
+            return None
+        sizes = zip(tensor.shape, self._twin_shape(tensor), strict=False)
+        return next((axis for axis, (own, whole) in enumerate(sizes) if own != whole), None)
 
     def _keeps_rows(self, op: tf.Operation, from_rows: bool) -> bool:
         shapes = [tensor.shape for tensor in op.outputs]

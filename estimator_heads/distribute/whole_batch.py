@@ -35,7 +35,7 @@ def whole_batch(tensor: _Nest) -> _Nest:
             or tf.convert_to_tensor(leaf).shape.rank == 0
         ):
             raise ValueError(f"whole_batch: tensor must be dense and have rows, got {leaf!r}.")
-        return replicas.current().join(leaf)
+        return replicas.for_an_exchange().join(leaf)
 
     return cast(_Nest, tf.nest.map_structure(join, tensor))
 

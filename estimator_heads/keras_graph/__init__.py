@@ -25,6 +25,7 @@ from estimator_heads.keras_graph.layers import (
     batch_norm_ops,
     layer_state,
     layer_weights,
+    noting_batch_norm_ops,
     record_loss,
     warn_of_dropped_penalties,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "layer_state",
     "layer_weights",
     "note_former_name",
+    "noting_batch_norm_ops",
     "optimizer_step",
     "reading_only_rows",
     "record_loss",

@@ -54,5 +54,7 @@ def _is_in_eager_code() -> bool:
         return False
     # A Keras optimizer's update is traced as a function. A `train_op_fn` is v1 code.
     is_traced = graph_internals.orders_its_ops(tf.compat.v1.get_default_graph())
+    if is_traced and records.activity.get() is records.Activity.OPTIMIZER_STEP:
+        return True  # It was never written for `disable_v2_behavior`, as a layer may have been.
     is_keras = is_traced or record.timeline.is_inside_a_layer()
     return is_keras and graph_internals.compares_by_value_eagerly()

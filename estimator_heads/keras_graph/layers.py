@@ -1,14 +1,17 @@
 """Watches the layers of a graph, for their writes, their state and their penalties."""
 
+import contextlib
+import contextvars
 import functools
 import types
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from estimator_heads import graphs, validation
 from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.keras_compat import tf_variable
-from estimator_heads.compat.patching import Function, patch_object, rebound_patches
+from estimator_heads.compat.patching import Function, holding, patch_object, rebound_patches
 from estimator_heads.distribute import replicas
 from estimator_heads.distribute.whole_batch import on_own_rows, whole_batch
 from estimator_heads.keras_graph import record as records
@@ -16,6 +19,7 @@ from estimator_heads.keras_graph import spans, trainable
 from estimator_heads.keras_graph.record import Activity
 from estimator_heads.type_aliases import Layer
 
+_batch_norm_ops = contextvars.ContextVar[set[tf.Operation] | None]("batch_norm_ops", default=None)
 _ACTIVITIES = {
     "build": Activity.SETUP,
     "set_weights": Activity.SETUP,
@@ -80,7 +84,12 @@ def _record_as(
 def record_call(original: Function, layer: Layer, /, *args: object, **kwargs: object) -> object:
     """Wraps `Layer.__call__`."""
     if (record := records.current()) is None:
-        return original(layer, *args, **kwargs)
+        if (noted := _batch_norm_ops.get()) is None or not _is_batch_norm(layer):
+            return original(layer, *args, **kwargs)
+        with graphs.new_ops() as built:
+            outputs = original(layer, *args, **kwargs)
+        noted.update(built)
+        return outputs
     record.layers.seen[id(layer)] = layer
     was_trainable = record.layers.called_while_trainable.get(id(layer), False)
     record.layers.called_while_trainable[id(layer)] = was_trainable or layer.trainable
@@ -93,7 +102,8 @@ def record_call(original: Function, layer: Layer, /, *args: object, **kwargs: ob
         if record.is_ours and _wants_the_whole_batch(layer):
             outputs = _normalize_by_whole_batch(original, layer, *args, **kwargs)
         else:
-            outputs = original(layer, *args, **kwargs)
+            with _conditions_for(layer) if record.is_ours else contextlib.nullcontext():
+                outputs = original(layer, *args, **kwargs)
     if record.is_ours:
         _share_constraints(layer)
     return outputs
@@ -108,9 +118,27 @@ def batch_norm_ops() -> set[tf.Operation]:
     return {op for span in found for op in ops[span.start : span.stop]}
 
 
+@contextlib.contextmanager
+def noting_batch_norm_ops() -> Iterator[set[tf.Operation]]:
+    """`batch_norm_ops` for a block of an eager program's `tf.function`, which has no record."""
+    with holding(_batch_norm_ops, found := set[tf.Operation]()):
+        yield found
+
+
 def _is_batch_norm(layer: object) -> bool:
     names = ("BatchNormalization", "BatchNormalizationBase")
     return any(keras_compat.is_keras(layer, name) for name in names)
+
+
+def _conditions_for(layer: Layer) -> contextlib.AbstractContextManager[None]:
+    """What some of Keras's layers need in order to work in a v1 graph."""
+    copy, is_v1 = replicas.acting(), not graph_internals.compares_by_value_eagerly()
+    if isinstance(copy, replicas.StrategyReplicas) and _is_batch_norm(layer):
+        return replicas.with_a_differentiable_all_reduce()
+    is_recurrent = any(keras_compat.is_keras(layer, name) for name in ("RNN", "Bidirectional"))
+    if is_v1 and is_recurrent and keras_compat.is_keras_3(layer):
+        return graph_internals.with_v2_shapes_and_loops()
+    return contextlib.nullcontext()
 
 
 def _wants_the_whole_batch(layer: Layer) -> bool:

@@ -44,8 +44,8 @@ def _trainable(record: Record, loss: tf.Tensor | None) -> list[Variable]:
     by_keras = {id(tf_variable(weight)): weight for weight in _trained_by_fit(record, loss)}
     frozen = set(map(id, untrained_by_some_layer(record))) - by_keras.keys()
     every = _v1.global_variables()
-    # Under a strategy, a loaded variable's first copy is listed beside the mirrored one.
-    copies = {id(part) for each in every for part in graphs.parts(each) if part is not each}
+    # Under a strategy, a variable's copies may be listed in its place.
+    owners = {id(part): each for each in every for part in graphs.parts(each) if part is not each}
     listed = [each for each in _v1.trainable_variables() if each.trainable]
     loaded = [
         each
@@ -54,11 +54,12 @@ def _trainable(record: Record, loss: tf.Tensor | None) -> list[Variable]:
     ]
     made_frozen = [each for each in every if not each.trainable and id(each) in by_keras]
     # A variable that the program itself took off the list is none of these, and stays off it.
-    found = {id(each): each for each in (*listed, *loaded, *made_frozen)}
+    whole = [owners.get(id(each), each) for each in (*listed, *loaded, *made_frozen)]
+    found = {id(each): each for each in whole}
     return [
         _able_to_name_slots(by_keras.get(key, variable))
         for key, variable in found.items()
-        if key not in frozen and key not in copies
+        if key not in frozen
     ]
 
 

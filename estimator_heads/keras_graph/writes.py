@@ -185,17 +185,28 @@ class Run:
     def _is_never_run(self, op: tf.Operation, spans: list[Span]) -> bool:
         """Whether a write was built in a call on placeholders that nobody feeds.
 
-        Keras 2 builds a functional model by calling its layers on such placeholders.
+        Keras 2 builds a functional model by calling its layers on such placeholders. A call that
+        also has placeholders which are fed was only given features that it does not use.
         """
-        arguments = [source for span in spans for source in span.inputs]
-        return not self._unfed.isdisjoint([op, *arguments])
+        return op in self._unfed or any(
+            not self._unfed.isdisjoint(span.inputs) and self._fed.isdisjoint(span.inputs)
+            for span in spans
+        )
+
+    @functools.cached_property
+    def _placeholders(self) -> set[tf.Operation]:
+        """Those of a function's own arguments aside."""
+        given = set(graphs.ops_of(getattr(self.graph, "inputs", [])))
+        given |= set(graphs.ops_of(getattr(self.graph, "internal_captures", [])))
+        return {op for op in self.position if op.type == "Placeholder"} - given
 
     @functools.cached_property
     def _unfed(self) -> set[tf.Operation]:
-        fed = set(graphs.ops_of(getattr(self.graph, "inputs", [])))
-        fed |= set(graphs.ops_of(getattr(self.graph, "internal_captures", [])))
-        placeholders = {op for op in self.position if op.type == "Placeholder"} - fed
-        return graphs.descendants(placeholders - self.needed) if placeholders else set()
+        return graphs.descendants(self._placeholders - self.needed) if self._placeholders else set()
+
+    @functools.cached_property
+    def _fed(self) -> set[tf.Operation]:
+        return graphs.descendants(self._placeholders & self.needed) - self._unfed
 
     @functools.cached_property
     def _behind_update_ops(self) -> set[tf.Operation]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
+from estimator_heads import compat, graphs
 from estimator_heads.compat import graph_internals
 from estimator_heads.compat.keras_compat import tf_variable
 from estimator_heads.distribute.replicas import sum_over_replicas
@@ -75,15 +76,27 @@ class Adapter(Protocol):
         """The averages that Keras's `fit` would leave in the variables when it ends."""
 
 
+def check_are_resources(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+    """Keras's optimizers cannot update the reference variables of TensorFlow 1."""
+    firsts = [graphs.parts(tf_variable(each))[0] for each in variables]
+    if old := [each.name for each in firsts if not hasattr(each, "handle")]:
+        raise ValueError(
+            f"Keras's {type(optimizer).__name__} needs resource variables, got the reference "
+            f"variables {old!r:.200}. Make them with use_resource=True, or use a v1 optimizer."
+        )
+
+
 def update_as_in_eager_mode(
     update: Callable[[Sequence[Gradient]], object],
     gradients: Sequence[Gradient],
     context: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    has_a_branch: bool = False,
 ) -> tf.Tensor | None:
     """Calls `update` with the summed gradients on every replica, within one shared `context`.
 
     Keras's optimizers assign and move on. A v1 graph would run none of that, so there the update
-    goes into a `tf.function`, whose result is returned.
+    goes into a `tf.function`, whose result is returned. Replicas cannot meet inside a branch, so an
+    update that `has_a_branch` is called once, for all of them.
     """
     graph = tf.compat.v1.get_default_graph()
     runs_by_itself = tf.executing_eagerly() or graph_internals.orders_its_ops(graph)
@@ -92,13 +105,24 @@ def update_as_in_eager_mode(
             update(gradients)
         return None
 
-    def on_all_replicas(strategy: tf.distribute.Strategy, summed: object) -> tf.Tensor | None:
+    def on_all_replicas(
+        strategy: tf.distribute.Strategy, summed: Sequence[Gradient]
+    ) -> tf.Tensor | None:
         def update_all() -> tf.Tensor:
             with context():
-                strategy.extended.call_for_each_replica(update, (summed,))
+                if has_a_branch:
+                    with compat.merging_in_place():
+                        update([strategy.experimental_local_results(each)[0] for each in summed])
+                else:
+                    strategy.extended.call_for_each_replica(update, (summed,))
             return tf.constant(True)
 
-        return update_all() if runs_by_itself else tf.function(update_all, autograph=False)()
+        if runs_by_itself:
+            return update_all()
+        # An all-reduce waits for every replica's part, even if only the first's result is used.
+        parts = strategy.experimental_local_results(summed) if has_a_branch else ()
+        with tf.control_dependencies(graphs.ops_of(parts)):
+            return tf.function(update_all, autograph=False)()
 
     replica = tf.distribute.get_replica_context()
     return replica.merge_call(on_all_replicas, (sum_over_replicas(gradients),))

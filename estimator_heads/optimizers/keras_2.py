@@ -11,6 +11,7 @@ from estimator_heads.optimizers import settings, sparse_updates
 from estimator_heads.optimizers.adapter import (
     Backpropagation,
     MovingAverage,
+    check_are_resources,
     update_as_in_eager_mode,
 )
 from estimator_heads.type_aliases import Fetch, Gradient, GradientPairs, Optimizer, Variable
@@ -29,6 +30,7 @@ class Keras2Adapter:
     _averages: list[MovingAverage] = dataclasses.field(default_factory=list)
 
     def build(self, variables: Sequence[Variable]) -> None:
+        check_are_resources(self.optimizer, variables)
         inner = keras_optimizers.inner(self.optimizer)
         with tf.init_scope(), tf.name_scope(inner.name):
             inner.build(list(variables))

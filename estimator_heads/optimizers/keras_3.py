@@ -12,6 +12,7 @@ from estimator_heads.optimizers import sparse_updates
 from estimator_heads.optimizers.adapter import (
     Backpropagation,
     MovingAverage,
+    check_are_resources,
     update_as_in_eager_mode,
 )
 from estimator_heads.type_aliases import Fetch, Gradient, GradientPairs, Optimizer, Variable
@@ -29,6 +30,7 @@ class Keras3Adapter:
     resume_at: type[Optimizer] | None = None
 
     def build(self, variables: Sequence[Variable]) -> None:
+        check_are_resources(self.optimizer, variables)
         if not self.optimizer.built:
             unnumbered = keras_optimizers.unnumbered(self.optimizer)
             with tf.init_scope(), tf.name_scope("training"), unnumbered:
@@ -62,7 +64,8 @@ class Keras3Adapter:
             else:
                 self.resume_at.apply(self.optimizer, summed, variables)
 
-        return update_as_in_eager_mode(update, gradients, self._adjusted)
+        accumulates = self.optimizer.gradient_accumulation_steps and tf.distribute.has_strategy()
+        return update_as_in_eager_mode(update, gradients, self._adjusted, bool(accumulates))
 
     @contextlib.contextmanager
     def _adjusted(self) -> Iterator[None]:

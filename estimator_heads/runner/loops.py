@@ -15,7 +15,7 @@ from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Coordinator, Listener, Scaffold, Session
-from estimator_heads.runner import checkpoints, events, reporting, sessions, strategies
+from estimator_heads.runner import checkpoints, events, ghost, reporting, sessions, strategies
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.models import Model
@@ -31,6 +31,17 @@ def train(
     model: Model, source_fn: InputFn, hooks: Sequence[Hook], listeners: Sequence[Listener]
 ) -> None:
     """Trains until a hook or the end of the input stops it."""
+    draw_again = ghost.random_state_restorer()
+    with contextlib.suppress(ghost.GhostNeeded):
+        _build_and_train(model, source_fn, hooks, listeners)
+        return
+    draw_again()
+    _build_and_train(dataclasses.replace(model, with_ghost=True), source_fn, hooks, listeners)
+
+
+def _build_and_train(
+    model: Model, source_fn: InputFn, hooks: Sequence[Hook], listeners: Sequence[Listener]
+) -> None:
     config = model.config
     with model.new_graph(), contextlib.ExitStack() as stack:
         spec, input_hooks = model.build(source_fn)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_heads import compat, keras_graph
 from estimator_heads.checkpoints.series import Series
-from estimator_heads.runner import inputs, strategies
+from estimator_heads.runner import inputs, mirrored_variables, strategies
 from estimator_heads.runner.processes import Processes
 from estimator_heads.runner.run_config import RunConfig, cluster_of
 from estimator_heads.runner.warm_start import WarmStartSettings, warm_start
@@ -27,6 +27,7 @@ class Model:
         steps: How many steps to train or evaluate for, if that is limited.
         max_steps: The global step at which training stops, if there is one.
         processes: Those that run the same program, of which only the first writes files.
+        with_ghost: Whether to build it for one device too, before the replicas. See `ghost`.
     """
 
     mode: str
@@ -38,6 +39,7 @@ class Model:
     steps: int | None = None
     max_steps: int | None = None
     processes: Processes = dataclasses.field(default_factory=Processes)
+    with_ghost: bool = False
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:
@@ -67,7 +69,7 @@ class Model:
         if self.mode != ModeKeys.TRAIN:
             return contextlib.nullcontext()
         if config.train_distribute:
-            return config.train_distribute.scope()  # type: ignore[no-any-return]
+            return mirrored_variables.scope_of(config.train_distribute)
         return tf.compat.v1.device(config.device_fn or _device_setter(config))  # type: ignore[no-any-return]
 
     def _spec(self, source_fn: Callable[..., inputs.Source]) -> tuple[EstimatorSpec, list[Hook]]:
@@ -78,7 +80,9 @@ class Model:
                 cluster_of(config).trainer_id,
                 strategy.num_replicas_in_sync,
             )
-            spec, hooks = strategies.replicated_spec(strategy, context, source_fn, self.spec_fn)
+            spec, hooks = strategies.replicated_spec(
+                strategy, context, source_fn, self.spec_fn, self.with_ghost
+            )
         else:
             with tf.device("/cpu:0"):
                 source = source_fn()

@@ -1,17 +1,15 @@
 """Builds a training step under a `tf.distribute` strategy, and keeps its workers in step."""
 
-import contextvars
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from estimator_heads import compat, graphs, keras_graph, placement, validation
-from estimator_heads.compat.patching import Function, around
-from estimator_heads.distribute.differentiation import substituting_losses
-from estimator_heads.distribute.replica_losses import ReplicaLosses
+from estimator_heads import compat, placement, validation
+from estimator_heads.compat.patching import around
 from estimator_heads.hooks import RunContext, RunValues
 from estimator_heads.runner import ghost, inputs, numpy_inputs
 from estimator_heads.runner.processes import Processes
+from estimator_heads.runner.replica import Replica, without_others_losses
 from estimator_heads.runner.termination import Termination
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
@@ -19,7 +17,6 @@ from estimator_heads.type_aliases import Features, Fetch, Hook, Labels
 _LOCAL = ("MirroredExtended", "OneDeviceExtended")
 _MULTI_WORKER = "CollectiveAllReduceExtended"
 _CENTRAL = "ParameterServerStrategyExtended"
-_own_losses = contextvars.ContextVar[ReplicaLosses | None]("own_losses", default=None)
 
 
 def check(strategy: tf.distribute.Strategy, workers: int, parameter_servers: int) -> None:
@@ -77,8 +74,13 @@ def replicated_spec(
     context: tf.distribute.InputContext,
     dataset_fn: Callable[[tf.distribute.InputContext], inputs.Source],
     spec_fn: Callable[[Features, Labels], EstimatorSpec],
+    with_ghost: bool,
 ) -> tuple[EstimatorSpec, list[Hook]]:
-    """One spec that trains every replica on a batch of its own, and the input's hooks."""
+    """One spec that trains every replica on a batch of its own, and the input's hooks.
+
+    Raises:
+        GhostNeeded: Unless it is built `with_ghost`.
+    """
     replicas = strategy.num_replicas_in_sync
     with tf.device("/cpu:0"):
         dataset = numpy_inputs.dataset_behind(dataset_fn(context))
@@ -86,47 +88,36 @@ def replicated_spec(
             raise ValueError(f"With train_distribute, input_fn must give a Dataset, got {dataset}.")
         iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
         batches = _next_batches(iterator)
-    if replicas > 1:
+    ghost_losses = None
+    if with_ghost:
         ghost_losses = ghost.losses_for_the_whole_batch(spec_fn, dataset.element_spec, replicas)
-    specs, indices = {}, iter(range(len(batches)))
+    specs, places, needs = dict[int, EstimatorSpec](), iter(range(len(batches))), []
 
-    def replica() -> tuple[tf.Tensor, Fetch]:
-        index = next(indices)  # The replicas start one after another, in order.
-        features, labels = inputs.features_and_labels(batches[index])
-        if replicas == 1:
-            specs[index] = spec = spec_fn(features, labels)
-            return spec.loss, spec.train_op
-        losses, of_ghost = _losses_of_replica(index, batches, replicas), ghost_losses.in_order()
-        _own_losses.set(losses)
-        with substituting_losses(lambda loss: losses.share_of(loss, next(of_ghost))) as gradients:
-            specs[index] = spec = spec_fn(features, labels)
-        losses.check_gradients(gradients)
-        return losses.reported_share_of(spec.loss, ghost_losses.reported), spec.train_op
+    def build_a_replica() -> tuple[tf.Tensor, Fetch] | None:
+        place = next(places)  # The replicas start one after another, in order.
+        try:
+            specs[place] = (
+                spec_fn(*inputs.features_and_labels(batches[place]))
+                if replicas == 1
+                else Replica(place, batches, replicas, ghost_losses).build(spec_fn)
+            )
+        except ghost.GhostNeeded as need:  # The strategy would log it as the program's error.
+            needs.append(need)
+            return None
+        return specs[place].loss, specs[place].train_op
 
     graph = tf.compat.v1.get_default_graph()
-    graph.get_collection = around(graph.get_collection, _without_others_losses)
-    with compat.scaling_mean_losses(strategy):
-        shares, train_ops = strategy.extended.call_for_each_replica(replica)
+    graph.get_collection = around(graph.get_collection, without_others_losses)
+    try:
+        with compat.scaling_mean_losses(strategy):
+            results = strategy.extended.call_for_each_replica(build_a_replica)
+    finally:
+        if needs:
+            raise needs[0]
+    shares, train_ops = results
     loss = strategy.reduce("sum", shares, axis=None)
     train_op = tf.group(strategy.experimental_local_results(train_ops))
     return specs[0]._replace(loss=loss, train_op=train_op), [inputs.StartIterator(iterator)]
-
-
-def _without_others_losses(original: Function, name: object, scope: str | None = None) -> object:
-    """Replicas share their collections, so `get_total_loss` would add up those of earlier ones."""
-    entries, losses = original(name, scope), _own_losses.get()
-    if losses is None or name != tf.compat.v1.GraphKeys.LOSSES:
-        return entries
-    return [entry for entry in entries if not losses.is_another_replicas(entry)]
-
-
-def _losses_of_replica(index: int, batches: list[inputs.Batch], replicas: int) -> ReplicaLosses:
-    leaves = [leaf for leaf in tf.nest.flatten(batches[index]) if tf.is_tensor(leaf)]
-    with_rows = next((leaf for leaf in leaves if leaf.shape.rank), tf.zeros([1]))
-    rows = with_rows.shape[0] or tf.cast(tf.shape(with_rows)[0], tf.int32)
-    parts = [tf.nest.flatten(batch, expand_composites=True) for batch in batches]
-    own, others = graphs.ops_of(parts.pop(index)), graphs.ops_of(parts)
-    return ReplicaLosses(replicas, rows, own, others, keras_graph.batch_norm_ops, index == 0)
 
 
 def _next_batches(iterator: tf.compat.v1.data.Iterator) -> list[inputs.Batch]:

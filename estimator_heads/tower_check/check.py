@@ -1,5 +1,7 @@
 """Runs a model on one device and on towers, from the same weights, and compares the results."""
 
+import dataclasses
+import functools
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -15,14 +17,15 @@ from estimator_heads.runner.inputs import InputFn, check_input_fn
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import ModeKeys, Reduction
 from estimator_heads.tower_check.batches import FirstBatch
+from estimator_heads.tower_check.first_difference import first_difference
 from estimator_heads.tower_check.report import Difference, Report
 from estimator_heads.tower_check.runs import Runs, Values
 
 _TOLERANCE = 1e-4
 _IN_THE_MODEL = "The model's rows see each other. Pass those tensors through eh.whole_batch."
 _IN_THE_LOSS = (
-    "The loss's rows see each other, as in an in-batch softmax: compute it from eh.whole_batch of "
-    "its inputs."
+    "The loss's rows see each other, as in an in-batch softmax. Reduce them with eh.batch_mean "
+    "or eh.batch_sum, or compute the loss from eh.whole_batch of its inputs."
 )
 _IN_A_METRIC = "A metric is fed something that each tower computed from all its own rows."
 _IN_THE_STEP = (
@@ -30,6 +33,7 @@ _IN_THE_STEP = (
     "or the update does not come from a head or from TowerOptimizer.compute_gradients."
 )
 _BATCH_NORM = "Batch norm sees each tower's rows. With whole_batch_norm=True the step is equal."
+_REFUSED = "Towers cannot run the model."
 _NOISE = "Each tower draws its own random numbers, as dropout should."
 
 
@@ -58,7 +62,7 @@ def check_towers(
 
     Returns:
         A report, which is `ok` unless something differs for another cause than dropout or batch
-        norm. Its `differences` say what, and why.
+        norm. Its `differences` say what and why, and name the first tensor that differs.
 
     Example:
         `report = check_towers(model_fn, input_fn); assert report.ok, report`
@@ -70,17 +74,17 @@ def check_towers(
     validation.count("check_towers", "the rows of input_fn's first batch", batch.rows, towers)
     devices = [f"/cpu:{index}" for index in range(towers)]
 
-    def replicated(by_whole_batch: bool = whole_batch_norm) -> ModelFn:
-        return replicate_model_fn(
-            model_fn, loss_reduction, devices, whole_batch_norm=by_whole_batch
-        )
+    def replicated(by_whole_batch: bool = whole_batch_norm, model: ModelFn = model_fn) -> ModelFn:
+        return replicate_model_fn(model, loss_reduction, devices, whole_batch_norm=by_whole_batch)
 
     level = tf.get_logger().level
     tf.get_logger().setLevel(max(level, logging.WARNING))
     try:
         with tempfile.TemporaryDirectory() as folder:
             runs = Runs(batch, params, towers, folder)
-            return Report(tuple(_differences(runs, model_fn, replicated)))
+            found = list(_differences(runs, model_fn, replicated))
+            on_towers = functools.partial(replicated, True)
+            return Report(tuple(_located(each, runs, model_fn, on_towers) for each in found))
     finally:
         tf.get_logger().setLevel(level)
 
@@ -117,6 +121,16 @@ def _differences(
         yield _refusal(ModeKeys.TRAIN, error)
     for mode in sorted(runs.noise.replaced):
         yield Difference(mode, "dropout or other noise, left out of this check", _NOISE, True)
+
+
+def _located(
+    difference: Difference, runs: Runs, model_fn: ModelFn, on_towers: Callable[[ModelFn], ModelFn]
+) -> Difference:
+    """The difference, with its first tensor if it is a fault in the results."""
+    if difference.expected or difference.cause == _REFUSED:
+        return difference
+    traces = [runs.trace(model_fn, difference.mode, around) for around in (on_towers, lambda f: f)]
+    return dataclasses.replace(difference, first_tensor=first_difference(*traces))
 
 
 def _step_differences(
@@ -180,7 +194,7 @@ def _finding(runs: Runs, mode: str, names: list[str], cause: str) -> Difference:
 
 
 def _refusal(mode: str, error: Exception) -> Difference:
-    return Difference(mode, f"{type(error).__name__}: {error}", "Towers cannot run the model.")
+    return Difference(mode, f"{type(error).__name__}: {error}", _REFUSED)
 
 
 def _listed(names: list[str]) -> str:

@@ -12,12 +12,15 @@ class Difference:
         what: The variables, metrics or predictions that differ, or the error that towers raised.
         cause: The likely cause, with its remedy.
         expected: Whether it comes from dropout or batch norm, and so is no fault.
+        first_tensor: The first op of the forward pass whose result differs, with the line of the
+            program that built it. `None` if the fault lies after the forward pass.
     """
 
     mode: str
     what: str
     cause: str
     expected: bool = False
+    first_tensor: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,4 +39,6 @@ class Report:
         for each in self.differences:
             kind = "expected" if each.expected else "FAULT"
             lines.append(f"  {each.mode}, {kind}: {each.what}\n    {each.cause}")
+            if each.first_tensor is not None:
+                lines.append(f"    The first tensor that differs is {each.first_tensor}.")
         return "\n".join(lines)

@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -17,11 +17,15 @@ from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.estimator_spec import EstimatorSpec
+from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.tower_check.batches import FirstBatch
+from estimator_heads.tower_check.first_difference import Trace
 from estimator_heads.tower_check.noise import Noise
 from estimator_heads.type_aliases import Features, Hook, Labels
 
 Values = dict[str, npt.NDArray[Any]]
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
 
 
 class Runs:
@@ -73,6 +77,25 @@ class Runs:
         largest = max((np.abs(each).max(initial=0) for each in found.values()), default=0)
         return {name: np.abs(each) < 1e-5 * largest for name, each in found.items()}
 
+    def trace(self, model_fn: ModelFn, mode: str, around: Callable[[ModelFn], ModelFn]) -> Trace:
+        """The values of the forward pass of `around(model_fn)`."""
+        trace = Trace()
+
+        def watched(
+            features: Features, labels: Labels, mode: str, params: object, config: object
+        ) -> EstimatorSpec:
+            spec = call_model_fn(
+                around(trace.noting(model_fn)), features, labels, mode, params, config
+            )
+            reading = [_Reading(trace.fetches(spec), trace.values)]
+            return spec._replace(
+                training_hooks=reading, evaluation_hooks=reading, prediction_hooks=reading
+            )
+
+        runs = {ModeKeys.TRAIN: self.step, ModeKeys.EVAL: self.evaluation}
+        runs.get(mode, self.prediction)(watched)
+        return trace
+
     def weights(self) -> Values:
         start = tf.train.load_checkpoint(self._start)
         return {name: start.get_tensor(name) for name in start.get_variable_to_shape_map()}
@@ -92,12 +115,12 @@ class Runs:
         return Estimator(self.noise.without(model_fn), directory, self._config, self._params)
 
 
-class _Reading(Hook):  # type: ignore[misc]
-    def __init__(self, tensors: Mapping[str, tf.Tensor], values: Values) -> None:
-        self._tensors, self._values = tensors, values
+class _Reading(Hook, Generic[_Key, _Value]):  # type: ignore[misc]
+    def __init__(self, tensors: Mapping[_Key, object], values: dict[_Key, _Value]) -> None:
+        self._tensors, self._values = dict(tensors), values
 
     def before_run(self, run_context: RunContext) -> tf.compat.v1.train.SessionRunArgs:
-        return tf.compat.v1.train.SessionRunArgs(self._tensors)
+        return tf.compat.v1.train.SessionRunArgs(list(self._tensors.values()))
 
     def after_run(self, run_context: RunContext, run_values: RunValues) -> None:
-        self._values.update(run_values.results)
+        self._values.update(zip(self._tensors, run_values.results, strict=True))

@@ -10,11 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.graphs import described
 from estimator_heads.model_fn import ModelFn
 from estimator_heads.runner.inputs import InputFn
 from estimator_heads.specs.modes import ModeKeys, check_mode
 from estimator_heads.tpu import compiler, lint
-from estimator_heads.tpu.findings import REMEDIES, ProgramError, described
+from estimator_heads.tpu.findings import REMEDIES, ProgramError
 from estimator_heads.tpu.graph import build_tpu_graph
 from estimator_heads.tpu.lowering import Lowering, gives_stablehlo
 

@@ -9,9 +9,10 @@ import tensorflow as tf
 from estimator_heads import compat
 from estimator_heads.compat import graph_internals
 from estimator_heads.distribute.cross_shard import Groups
+from estimator_heads.graphs import described
 from estimator_heads.replicated.devices import HOST
 from estimator_heads.tpu.feeding import Batch
-from estimator_heads.tpu.findings import ProgramError, described
+from estimator_heads.tpu.findings import ProgramError
 from estimator_heads.tpu.host_call import HostStep
 from estimator_heads.tpu.loop import LoopLength
 from estimator_heads.tpu.shard import ByShard, Shard

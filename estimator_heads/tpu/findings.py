@@ -1,10 +1,5 @@
 """The kinds of mistake that keep a program from running in shards, and what to do about each."""
 
-import os
-from importlib import util
-
-import tensorflow as tf
-
 REMEDIES = {
     "build-error": "Fix the error. Inputs must be dense numbers of a fixed shape: batch with "
     "drop_remainder=True, and turn words into ids in the input_fn.",
@@ -29,7 +24,6 @@ REMEDIES = {
     "not be partitioned.",
     "out-of-memory": "Use a smaller batch or model, bfloat16, more cores or a larger chip.",
 }
-_LIBRARIES = ("tensorflow", "keras", "tf_keras", "estimator_heads")
 
 
 class ProgramError(ValueError):
@@ -38,12 +32,3 @@ class ProgramError(ValueError):
     def __init__(self, kind: str, problem: str, remedy: str | None = None) -> None:
         self.kind, self.problem, self.remedy = kind, problem, remedy or REMEDIES[kind]
         super().__init__(f"TPUEstimator: {problem} {self.remedy}")
-
-
-def described(op: tf.Operation) -> str:
-    """An op's name and type, and the line of the program that built it."""
-    specs = filter(None, map(util.find_spec, _LIBRARIES))
-    folders = tuple(os.path.join(os.path.dirname(spec.origin or ""), "") for spec in specs)
-    frames = [frame for frame in op.traceback or () if not frame.filename.startswith(folders)]
-    line = f", built at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{op.name} ({op.type}){line}"

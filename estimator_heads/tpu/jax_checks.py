@@ -6,9 +6,10 @@ that had to stop.
 
 import tensorflow as tf
 
+from estimator_heads.graphs import described
 from estimator_heads.jax_runtime.module import Module
 from estimator_heads.tpu import agreement
-from estimator_heads.tpu.findings import ProgramError, described
+from estimator_heads.tpu.findings import ProgramError
 from estimator_heads.tpu.lowering import COPY, Lowering
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.graphs import described
 from estimator_heads.jax_runtime.step import LoweredStep
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.tpu import lint
-from estimator_heads.tpu.findings import ProgramError, described
+from estimator_heads.tpu.findings import ProgramError
 from estimator_heads.tpu.recording import Recording
 from estimator_heads.tpu.shard import Shard
 

@@ -76,6 +76,8 @@ class ShardedModel(Model):
 
         merger = PenaltyMerger(count, batch.model_inputs, rows, build_whole, self.mode)
         spec, index = self._call(batch, rows, count, merger if count > 1 else Replicas())
+        if count > 1 and self.mode != ModeKeys.PREDICT and tf.is_symbolic_tensor(spec.loss):
+            merger.warn_unless_it_averages(spec.loss)
         return shard_of(spec, self.mode, [*batch.model_inputs, index])
 
     def _call(

@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph, validation
 from estimator_heads.distribute import cross_shard, joining
-from estimator_heads.distribute.loss_merging import Facts, LossMerger
+from estimator_heads.distribute.loss_merging import REMEDY, Facts, LossMerger
 from estimator_heads.distribute.replicas import Replicas, TpuShards
 from estimator_heads.runner import ghost
+from estimator_heads.tpu.averaging import terms_that_are_no_means
 
 
 class PenaltyRecorder(TpuShards):
@@ -48,7 +49,7 @@ class PenaltyMerger(TpuShards):
         mode: str,
     ) -> None:
         super().__init__(count)
-        self._sources, self.rows = set(graphs.ops_of(list(batch))), [rows]
+        self._batch, self._sources, self.rows = batch, Facts(batch).sources, [rows]
         self._build_whole, self._mode = build_whole, mode
         self._calls, self._has_warned = itertools.count(), False
 
@@ -64,18 +65,22 @@ class PenaltyMerger(TpuShards):
         if self._sources.isdisjoint(ops):
             return penalty
         facts = Facts(
-            self._sources,
+            self._batch,
             merged={*joining.joins(), *filter(cross_shard.gives_a_sum, ops)},
             batch_norm=keras_graph.batch_norm_ops(),
             ghost_loss=dict(enumerate(self._whole_penalties)).get(call),
         )
         return LossMerger([penalty], _Copies(self), facts).merge([penalty])
 
+    def warn_unless_it_averages(self, loss: tf.Tensor) -> None:
+        for term in terms_that_are_no_means(loss, self._sources):
+            self.warn(term.op, "it is no mean of the rows, and the shards' values are averaged")
+
     def warn(self, op: tf.Operation, reason: str) -> None:
         if not self._has_warned:
             validation.warn(
-                f"TPUEstimator: the penalty may differ from one device's at {op.name!r} "
-                f"({op.type}): {reason}. Compute it from eh.whole_batch of its inputs."
+                "TPUEstimator: the loss may differ from one device's at "
+                f"{graphs.described(op)}: {reason}. {REMEDY}"
             )
         self._has_warned = True
 

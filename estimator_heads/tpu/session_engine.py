@@ -154,10 +154,7 @@ def _check_kernels(recording: Recording) -> None:
 
 def _as_equal_parts(batches: ByShard) -> list[split.Shard]:
     """Towers use the row counts only to merge a loss, which shards do by their own sums."""
-    return [
-        split.Shard(batch, rows=1, fraction=1 / len(batches), has_rows=None, tensors=list(batch))
-        for batch in batches
-    ]
+    return [split.Shard(batch, rows=1, has_rows=None, tensors=list(batch)) for batch in batches]
 
 
 def _private_copy(variable: tf.Operation) -> tf.Tensor:

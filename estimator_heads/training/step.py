@@ -18,6 +18,7 @@ from estimator_heads.heads.core.foreign import with_penalty
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.training import gradients, inputs
 from estimator_heads.training.inputs import Batch
+from estimator_heads.training.penalties import logits_and_penalties
 from estimator_heads.training.tally import Tally
 from estimator_heads.type_aliases import Features, Labels
 
@@ -45,13 +46,9 @@ class Step:
         tape = tf.GradientTape()
         with sharing.caching():
             with tape if training else contextlib.nullcontext():
-                logits = model(given, training=training)
-                # Read the layer losses before the all-reduce, during which another replica's call
-                # replaces them.
-                penalties = model.losses
+                logits, penalties = logits_and_penalties(model, given, training)
                 rows = tf.cast(tf.shape(tf.nest.flatten(logits)[0])[0], tf.float32)
                 all_rows = sum_over_replicas(rows)
-                penalties = _weighted_by_rows(penalties, rows, all_rows)
                 losses = _losses(model.head, labels, logits, features, mode, penalties)
                 total, penalty = losses.total, sharing.total_penalty(penalties)
             if self.tally.has_metrics(training):
@@ -155,18 +152,3 @@ def _losses(
         losses = head.losses(labels, logits, features, mode, watched)
     is_ignored = all(gradient is None for gradient in tape.gradient(losses.total, watched))
     return with_penalty(head, losses, penalties) if is_ignored else losses
-
-
-def _weighted_by_rows(
-    penalties: list[tf.Tensor], rows: tf.Tensor, all_rows: tf.Tensor
-) -> list[tf.Tensor] | None:
-    """Weights a replica's penalties by its share of the rows.
-
-    The head averages penalties over replicas. One on activations is a mean over rows, so a replica
-    with fewer rows must count for less.
-    """
-    replicas = tf.distribute.get_replica_context().num_replicas_in_sync
-    if replicas == 1:
-        return penalties or None
-    factor = replicas * rows / all_rows
-    return [tf.math.multiply_no_nan(tf.cast(p, tf.float32), factor) for p in penalties] or None

@@ -68,7 +68,9 @@ def plus_penalty(loss: tf.Tensor, penalties: Penalties) -> tf.Tensor:
 def _total_penalty(penalties: Sequence[TensorLike]) -> tf.Tensor:
     terms = [tf.cast(term, tf.float32) for term in tf.nest.flatten(penalties)]
     scalars = [term if term.shape.rank == 0 else tf.reduce_sum(term) for term in terms]
-    return replicas.current().regularization(tf.add_n(scalars or [tf.constant(0.0)]))
+    # The identity shows that a lone penalty is in use, although the copies may compute it anew.
+    total = tf.identity(tf.add_n(scalars or [tf.constant(0.0)]))
+    return replicas.current().regularization(total)
 
 
 def step_mean(key: str, is_penalty: bool = False) -> dict[str, RunningMetric]:

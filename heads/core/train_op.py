@@ -1,5 +1,6 @@
 """The train op of a head."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ import tensorflow as tf
 from estimator_heads import compat, graphs, keras_graph, optimizers
 from estimator_heads.compat import keras_compat
 from estimator_heads.distribute import cross_shard, replicas
+from estimator_heads.distribute.differentiation import recording_gradients
 from estimator_heads.type_aliases import Fetch, Optimizer, Optimizers, Variable
 
 
@@ -92,25 +94,28 @@ def _call_train_op_fn(
     train_op_fn: Callable[[tf.Tensor], Fetch],
     copy: replicas.Replicas,
 ) -> Fetch:
-    with keras_graph.taking_a_step(), graphs.new_ops() as built:
+    with keras_graph.taking_a_step(), graphs.new_ops() as built, contextlib.ExitStack() as stack:
+        if isinstance(copy, replicas.TpuShards):
+            backward = stack.enter_context(recording_gradients())
         step = train_op_fn(loss)
     if step is None:
         raise ValueError(f"{owner}: train_op_fn must return an op, got None.")
     if isinstance(copy, replicas.TpuShards):
-        _check_shards_are_averaged(owner, built, copy.count)
+        # Differentiating the loss adds sums across shards too, which average nothing.
+        _check_shards_are_averaged(owner, built, set(built) - backward, copy.count)
     return step
 
 
-def _check_shards_are_averaged(owner: str, built: Sequence[tf.Operation], count: int) -> None:
+def _check_shards_are_averaged(
+    owner: str, built: Sequence[tf.Operation], own: set[tf.Operation], count: int
+) -> None:
     def divides_by_count(op: tf.Operation) -> bool:
         expected = {"Mul": 1 / count, "RealDiv": count}.get(op.type)
         values = [tf.get_static_value(tensor) for tensor in op.inputs] if expected else []
         scalars = [value for value in values if value is not None and value.ndim == 0]
         return any(math.isclose(value, expected or 0, rel_tol=1e-6) for value in scalars)
 
-    # Differentiating the loss adds sums across shards too, under gradient names.
-    synced = any(cross_shard.is_a_sum(op) and "_grad" not in op.name for op in built)
-    if not (synced and any(map(divides_by_count, built))):
+    if not (any(map(cross_shard.is_a_sum, own)) and any(map(divides_by_count, built))):
         raise ValueError(
             f"{owner}: on a TPU, train_op_fn gets the whole batch's loss and must average its "
             "gradients over the shards. Use CrossShardOptimizer with its default reduction, or "

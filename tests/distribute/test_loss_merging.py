@@ -38,6 +38,12 @@ def by_class_counts(z, y, f, w):
     return mean(z[:, 0] ** 2 / tf.cast(tf.gather(counts, classes), tf.float32))
 
 
+@tf.custom_gradient
+def custom_root(x):
+    root = tf.sqrt(x)
+    return root, lambda upstream: upstream * 0.5 / root
+
+
 def keras_loss(z, y, f, w):
     return tf.keras.losses.MeanSquaredError()(y, z)
 
@@ -66,6 +72,9 @@ LOSSES = {
     "time_major": lambda z, y, f, w: (
         total(t := tf.transpose(z * f["x"]) ** 2) / tf.cast(tf.shape(t)[1], tf.float32)
     ),
+    "custom_gradient": lambda z, y, f, w: custom_root(mean(z**2)),
+    "function_in_the_tail": lambda z, y, f, w: tf.function(tf.sqrt)(mean(z**2)),
+    "silu_of_centred": lambda z, y, f, w: mean(tf.nn.silu(z - mean(z)) * y),
     "guarded": guarded_mean,
     "in_batch_softmax": in_batch_softmax,
     "centred": lambda z, y, f, w: mean((z - mean(eh.whole_batch(z)) - y) ** 2),

@@ -72,6 +72,8 @@ EXACT = {
     **{name: (LOSSES[name], with_tape) for name in ("root", "variance", "by_twice_the_size")},
     **{name: (LOSSES[name], with_tape) for name in ("in_batch_softmax", "by_constant")},
     **{name: (LOSSES[name], with_v1) for name in ("masked", "maximum", "ratio", "v1_weighted")},
+    **{name: (LOSSES[name], with_tape) for name in ("custom_gradient", "function_in_the_tail")},
+    "function_with_v1": (LOSSES["function_in_the_tail"], with_v1),
     **{name: (LOSSES[name], with_v1) for name in ("by_size", "rows_by_size")},
 }
 
@@ -134,10 +136,36 @@ def test_what_cannot_be_shown_is_scaled_as_the_optimizer_expects_with_one_warnin
     assert_same_step(found, step(model_of(lambda z, *_: mean(z**2)), batch))
 
 
-def test_a_size_times_a_bare_replica_count_is_not_scaled_twice(tmp_path):
-    model_fn = model_of(lambda z, *_: total(z**2) / (rows_of(z) * 2), with_tape)
-    with pytest.warns(RuntimeWarning, match="taken for the replica count"):
-        found = step_on_replicas(model_fn, random_batch(6), tmp_path, False, "always")
+@pytest.mark.parametrize(
+    "loss_of",
+    [lambda z, *_: mean(z**2) * 0.5, lambda z, *_: total(z**2) / (rows_of(z) * 2)],
+)
+def test_the_order_of_a_products_operands_does_not_matter(loss_of, tmp_path):
+    found = step_on_replicas(model_of(loss_of, with_tape), random_batch(6), tmp_path)
+    assert_same_step(found, step(model_of(lambda z, *_: 0.5 * mean(z**2)), random_batch(6)))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_heads_penalty_on_the_rows_is_the_whole_batchs(static, tmp_path):
+    def loss_of(z, y, f, w):
+        penalties = [0.1 * total(z**2), total(abs(z)) / rows_of(z), total(w**2)]
+        return eh.RegressionHead().loss(y, z, regularization_losses=penalties)
+
+    batch = random_batch(6 if static else 5)
+    found = step_on_replicas(model_of(loss_of, with_tape), batch, tmp_path, static)
+    assert_same_step(found, step(model_of(loss_of), batch, static))
+
+
+def test_a_program_that_keeps_its_layers_in_an_object_survives_the_ghost(tmp_path):
+    class Model:
+        def __call__(self, features, labels, mode):
+            self.w = v1.get_variable("w", initializer=np.float32([[0.5], [-0.25], [1.0]]))
+            z = features["x"] @ self.w
+            gradients = tf.gradients(loss := total(z**2) / z.shape[0], self.w)
+            train_op = tf.keras.optimizers.SGD(0.1).apply_gradients([(gradients[0], self.w)])
+            return eh.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    found = step_on_replicas(Model(), random_batch(6), tmp_path, static=True)
     assert_same_step(found, step(model_of(lambda z, *_: mean(z**2)), random_batch(6)))
 
 

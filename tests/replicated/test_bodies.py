@@ -174,3 +174,24 @@ def test_a_metric_that_keeps_a_moving_average_is_refused(mix):
 
     with graphs.new_graph(), pytest.raises(ValueError, match="must be sums"):
         eh.replicate_model_fn(model_fn, devices=graphs.cpus(2))(tf.ones([2, 1]), None, "eval")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_layers_own_penalty_that_is_passed_to_the_head_gets_no_warning(tmp_path):
+    class Penalized(tf.keras.layers.Layer):
+        def call(self, x):
+            self.add_loss(tf.reduce_mean(x**2))
+            return x
+
+    def model_fn(features, labels, mode):
+        layer = Penalized()
+        logits = layer(features * tf.compat.v1.get_variable("w", initializer=1.0))
+        optimizer, head = tf.keras.optimizers.SGD(0.1), eh.RegressionHead()
+        return head.create_estimator_spec(
+            features, mode, logits, labels, optimizer, regularization_losses=layer.losses
+        )
+
+    replicated = eh.replicate_model_fn(model_fn, devices=graphs.cpus(2))
+    rows = [[1.0], [3.0]]
+    estimator = eh.Estimator(replicated, tmp_path).train(graphs.batches(rows, rows), steps=1)
+    assert estimator.get_variable_value("w") == pytest.approx(1 - 0.1 * 2 * 5, abs=1e-6)

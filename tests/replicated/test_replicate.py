@@ -255,20 +255,6 @@ def test_clipping_sees_the_summed_gradient(make):
     assert_close(run(replicated(by_hand(lambda loss: make().minimize(loss))), [batch])["w"], 0.01)
 
 
-def own_gradients(change=lambda gradient: gradient):
-    def train(loss):
-        (w,) = v1.trainable_variables()
-        return eh.TowerOptimizer(sgd()).apply_gradients([(change(tf.gradients(loss, w)[0]), w)])
-
-    return by_hand(train)
-
-
-def test_gradients_from_tf_gradients_are_merged_unless_changed():
-    assert_close(run(replicated(own_gradients()), UNEVEN)["w"], 0.186667)
-    with pytest.raises(ValueError, match="clipped or changed within one tower"):
-        run(replicated(own_gradients(lambda gradient: tf.clip_by_norm(gradient, 1.0))), UNEVEN)
-
-
 def two_optimizers(second):
     def model_fn(features, labels, mode):
         w, b = (v1.get_variable(name, initializer=0.5) for name in "wb")

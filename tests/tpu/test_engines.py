@@ -723,3 +723,36 @@ def test_a_synchronized_batch_norm_sees_the_whole_batch(estimator, tmp_path):
 
     jobs = [estimator(model_fn, tmp_path / str(shards), shards) for shards in (2, None)]
     assert_close(*(variables(job.train(input_fn, steps=3)) for job in jobs))
+
+
+def test_a_model_that_is_given_a_feature_which_it_ignores_still_writes_its_state(engine, tmp_path):
+    class Normalizing(tf.keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.norm = tf.keras.layers.BatchNormalization(momentum=0.0)
+
+        def call(self, features):
+            return self.norm(features["x"], training=True)
+
+    def model_fn(features, labels, mode, params):
+        logits = programs.line({"x": Normalizing()(features)})
+        optimizer = tf.keras.optimizers.SGD()
+        return eh.RegressionHead().create_tpu_estimator_spec(
+            features, mode, logits, labels, optimizer
+        )
+
+    def input_fn(params):
+        return programs.input_fn(params).map(lambda f, y: (f | {"ignored": 2 * y}, y))
+
+    estimator = programs.estimator(model_fn, tmp_path, 1, engine=engine).train(input_fn, steps=1)
+    (name,) = (name for name in estimator.get_variable_names() if "moving_mean" in name)
+    np.testing.assert_allclose(estimator.get_variable_value(name), programs.X[:8].mean(0), 1e-5)
+
+
+def test_a_hand_written_loss_that_is_no_mean_gets_a_warning(tmp_path):
+    def model_fn(features, labels, mode, params):
+        loss = tf.sqrt(tf.reduce_mean((programs.line(features) - labels) ** 2))
+        return eh.TPUEstimatorSpec(mode, loss=loss)
+
+    with pytest.warns(RuntimeWarning, match=r"\(Sqrt\), built at .*test_engines.py.*batch_mean"):
+        programs.estimator(model_fn, tmp_path).evaluate(programs.input_fn, steps=1)

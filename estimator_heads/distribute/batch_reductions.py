@@ -1,0 +1,85 @@
+"""`batch_mean` and `batch_sum`, with which a hand-written loss declares how it reduces its rows."""
+
+import tensorflow as tf
+
+from estimator_heads.distribute import replicas
+from estimator_heads.type_aliases import TensorLike
+
+
+def batch_mean(values: TensorLike, weights: TensorLike | None = None) -> tf.Tensor:
+    """`sum(weights * values) / sum(weights)`, over the rows of all towers, replicas or TPU shards.
+
+    Whatever is computed from the result equals one device's, and so does its gradient. Every copy
+    of the model must make the same calls, outside any loop, branch or `tf.function` of its own. In
+    a `strategy.run` of your own, the result is this replica's share, as a head's loss is.
+
+    Args:
+        values: `[rows, ...]`, numbers or booleans. The mean is over all the entries.
+        weights: A scalar, or the first axes of `values`' shape, any of which may be 1. An entry of
+            weight 0 is left out, even if it is NaN.
+
+    Returns:
+        A scalar, which is 0 if nothing has any weight. It is float32, or float64 if `values` is.
+
+    Example:
+        `loss = tf.sqrt(batch_mean((predictions - labels) ** 2, features["weight"]))`
+    """
+    values = _as_rows("batch_mean", values)
+    if weights is None:
+        total, count = tf.reduce_sum(values), tf.cast(tf.size(values, tf.int64), values.dtype)
+    else:
+        weights = _weight_of_each(values, weights)
+        total = tf.reduce_sum(tf.math.multiply_no_nan(values, weights))
+        count = tf.reduce_sum(weights)
+    return replicas.for_an_exchange().statistic(total, count)
+
+
+def batch_sum(values: TensorLike) -> tf.Tensor:
+    """The sum over the rows of all towers, replicas or TPU shards. See `batch_mean`.
+
+    Args:
+        values: `[rows, ...]`, numbers or booleans. The sum is over all the entries.
+
+    Returns:
+        A scalar. It is float32, or float64 if `values` is.
+
+    Example:
+        `dice = 2 * batch_sum(scores * labels) / batch_sum(scores + labels)`
+    """
+    return replicas.for_an_exchange().statistic(tf.reduce_sum(_as_rows("batch_sum", values)), None)
+
+
+def _as_rows(owner: str, values: TensorLike) -> tf.Tensor:
+    values = _as_floats(owner, "values", values)
+    if values.shape.rank == 0:
+        raise ValueError(f"{owner}: values must be [rows, ...] and not reduced yet, got a scalar.")
+    return values
+
+
+def _as_floats(owner: str, argument: str, given: TensorLike) -> tf.Tensor:
+    if isinstance(given, tf.SparseTensor | tf.RaggedTensor):
+        raise ValueError(
+            f"{owner}: {argument} must be dense, got a {type(given).__name__}. Pass its values."
+        )
+    tensor = tf.convert_to_tensor(given)
+    if not (tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool):
+        raise ValueError(f"{owner}: {argument} must be real numbers, got {tensor.dtype.name}.")
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _weight_of_each(values: tf.Tensor, given: TensorLike) -> tf.Tensor:
+    """Weights line up with the first axes, so that `[rows]` weighs the rows of a square matrix."""
+    weights = tf.cast(_as_floats("batch_mean", "weights", given), values.dtype)
+    shape, wanted = weights.shape, values.shape
+    if shape.rank is not None and wanted.rank is not None:
+        pairs = zip(shape.as_list(), [*wanted.as_list(), *[1] * shape.rank], strict=False)
+        if any(own not in (None, 1, size) and size is not None for own, size in pairs):
+            raise ValueError(
+                f"batch_mean: weights must match the first axes of values, {wanted}, got {shape}."
+            )
+        weights = (
+            tf.squeeze(weights, extra) if (extra := [*range(wanted.rank, shape.rank)]) else weights
+        )
+    missing = tf.ones([tf.rank(values) - tf.rank(weights)], tf.int32)
+    lined_up = tf.reshape(weights, tf.concat([tf.shape(weights), missing], 0))
+    return tf.broadcast_to(lined_up, tf.shape(values))

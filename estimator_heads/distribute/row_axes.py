@@ -1,0 +1,337 @@
+"""Finds the first op of a loss that makes a copy's rows meet, or is not known to keep them apart.
+
+Each tensor that has rows is given their axis, by the rules of `row_ops`:
+
+    x [B, 3]: axis 0  ->  transpose [3, B]: axis 1  ->  softmax on the last axis: the rows meet
+"""
+
+import enum
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from estimator_heads import graphs
+from estimator_heads.compat import graph_internals
+from estimator_heads.distribute import row_ops
+from estimator_heads.distribute.row_counts import PICKS_SIZES, Count, counts_of
+from estimator_heads.distribute.row_flow import REDUCTIONS, RowFlow
+from estimator_heads.distribute.row_ops import BY_POSITION, RULES, MixesRowsError
+from estimator_heads.type_aliases import Batched
+
+_GATHERS = {"Gather", "GatherV2", "ResourceGather"}
+_MOVES_POSITIONS = {"FloorMod", "Mod", "ReverseV2", "Roll"}
+_PLACE_OF_THE_SHAPE = {"BroadcastTo": 1, "Fill": 0, "Tile": 1}
+_READ_A_SHAPE = {
+    "Rank",
+    "Shape",
+    "ShapeN",
+    "Size",
+    "TensorArraySizeV3",
+    "TensorListElementShape",
+    "TensorListLength",
+}
+_ONE_ROW = -1  # The axis, for what a loop over the rows computes from one of them.
+
+
+class Holds(enum.Enum):
+    """What a tensor holds for each row."""
+
+    VALUES = "Values that are the same wherever the row stands."
+    DISTINCT = "Values from tf.unique, which count only once they are handed back to the rows."
+    POSITIONS = "Places in this copy's batch, which may only serve to index it."
+
+
+class Rows(NamedTuple):
+    """Where a tensor has its rows. With no `axis`, any op of the closed set may take it."""
+
+    axis: int | None
+    holds: Holds = Holds.VALUES
+
+
+class Obstacle(NamedTuple):
+    """An op after which a copy's values may differ from one device's."""
+
+    op: tf.Operation
+    reason: str
+
+
+class _UnknownOpError(Exception):
+    """An op outside the closed set takes rows."""
+
+
+class RowAxes:
+    """The axes of the rows in one copy's loss.
+
+    Args:
+        batch: The tensors that give the rows.
+        batch_norm: The ops that are meant to see one copy's rows.
+
+    Attributes:
+        obstacle: The first one, if there is any.
+    """
+
+    def __init__(
+        self, flow: RowFlow, batch: Sequence[Batched], batch_norm: Collection[tf.Operation]
+    ) -> None:
+        self._flow, self._batch_norm = flow, batch_norm
+        self._rows: dict[object, Rows] = {}
+        self._counts: dict[object, Count] = {}
+        self._other_sizes: set[tf.Operation] = set()
+        self.obstacle: Obstacle | None = None
+        for tensor in batch:
+            self._start_from(tensor)
+        ops = _in_order(op for op in flow.local if op not in {*flow.sources, *flow.shares})
+        # A second pass takes the rows around any loop of v1 control flow.
+        for op in ops * (1 + any(op.type == "NextIteration" for op in ops)):
+            try:
+                self._follow(op)
+            except (MixesRowsError, _UnknownOpError) as error:
+                if op not in batch_norm:
+                    self.obstacle = Obstacle(op, str(error))
+                    break
+                self._give(op, Rows(0))
+
+    def is_no_statistic(self, tensor: tf.Tensor) -> bool:
+        """Whether it surely has rows, or comes from nothing but other sizes, such as a width."""
+        return tensor.ref() in self._rows or tensor.op in self._other_sizes
+
+    def _start_from(self, tensor: Batched) -> None:
+        if isinstance(tensor, tf.SparseTensor):
+            self._counts[tensor.dense_shape.ref()] = Count(0)
+            self._rows[tensor.indices.ref()] = Rows(0, Holds.POSITIONS)
+            self._start_from(tensor.values)
+        elif isinstance(tensor, tf.RaggedTensor):
+            self._rows[tensor.row_splits.ref()] = Rows(0, Holds.POSITIONS)
+            self._start_from(tensor.values)
+        elif tensor.shape.rank != 0:
+            self._rows[tensor.ref()] = Rows(0)
+
+    def _follow(self, op: tf.Operation) -> None:
+        refs = list(enumerate(each.ref() for each in op.inputs))
+        rows = {place: self._rows[ref] for place, ref in refs if ref in self._rows}
+        counts = {place: self._counts[ref] for place, ref in refs if ref in self._counts}
+        if bodies := list(graph_internals.called_graphs(op)) if rows or counts else []:
+            self._follow_a_call(op, bodies)
+        elif op.type in ("IdentityN", *_READ_A_SHAPE):
+            self._follow_each_input(op, rows)
+        elif rows:
+            self._give(op, self._from_rows(op, rows, counts))
+        else:
+            self._follow_sizes(op, counts)
+
+    def _give(self, op: tf.Operation, rows: Rows | None) -> None:
+        """Notes the rows of an op's outputs. TensorFlow's names for them say which are sparse."""
+        for tensor, name in zip(op.outputs, _output_names(op), strict=True) if rows else ():
+            assert rows is not None
+            own = rows
+            if op.type in row_ops.ROWS_FIRST:
+                is_a_position = any(word in name for word in ("ind", "idx", "splits"))
+                holds = Holds.DISTINCT if op.type == "Unique" else Holds.VALUES
+                holds = rows.holds if op.type == "DynamicPartition" else holds
+                own = Rows(
+                    0, Holds.POSITIONS if is_a_position and tensor.dtype.is_integer else holds
+                )
+            if op.type in row_ops.ROWS_FIRST and "shape" in name:
+                self._counts[tensor.ref()] = Count(0)
+            elif own.holds is Holds.POSITIONS and tensor.dtype.is_floating:
+                raise MixesRowsError
+            else:
+                self._rows[tensor.ref()] = own
+
+    def _follow_each_input(self, op: tf.Operation, rows: dict[int, Rows]) -> None:
+        for place, (axis, holds) in rows.items():
+            if op.type == "IdentityN":
+                self._rows[op.outputs[place].ref()] = rows[place]
+            elif op.type.startswith(("Shape", "Size")) and axis is not None and axis != _ONE_ROW:
+                index = 0 if op.type == "Size" else axis
+                self._counts[op.outputs[place].ref()] = Count(index, holds is Holds.DISTINCT)
+
+    # Ops that take no rows.
+
+    def _follow_sizes(self, op: tf.Operation, counts: dict[int, Count]) -> None:
+        """A size becomes rows again in `tf.ones`, `tf.range` or a random draw."""
+        shape = counts.get(0 if graphs.is_random(op) else _PLACE_OF_THE_SHAPE.get(op.type, -1))
+        axis = self._flow.growing_axis(op.outputs[0]) if shape is None else shape.index
+        if op.type == "Range" and (counts or axis is not None):
+            self._give(op, Rows(0, Holds.POSITIONS))
+        elif axis is not None:
+            is_varied = (
+                op.type == "Const" and np.unique(tf.get_static_value(op.outputs[0])).size > 1
+            )
+            self._give(op, Rows(axis, Holds.POSITIONS if is_varied else Holds.VALUES))
+        elif op in self._flow.static_sizes and op.outputs[0].dtype.is_integer:
+            own, whole = (tf.get_static_value(x.outputs[0]) for x in (op, self._flow.twins[op]))
+            self._counts[op.outputs[0].ref()] = Count(int(np.argmax(own != whole)))
+        elif counts and op.outputs[0].dtype.is_integer:
+            for place, count in (found := counts_of(op, counts)).items():
+                self._counts[op.outputs[place].ref()] = count
+            if not found and op.type in PICKS_SIZES:
+                self._other_sizes.add(op)
+        elif op.type == "Cast" and counts and counts[0].of_distinct_values:
+            raise MixesRowsError
+        elif not counts and all(map(self._is_the_same_in_all_copies, op.inputs)) and op.inputs:
+            self._other_sizes.add(op)
+
+    def _is_the_same_in_all_copies(self, tensor: tf.Tensor) -> bool:
+        is_unpacked = tensor.op.type == "Unpack" and tensor.op.inputs[0].ref() in self._counts
+        return is_unpacked or tensor.op in self._other_sizes or tensor.op not in self._flow.local
+
+    # Ops that take rows.
+
+    def _from_rows(
+        self, op: tf.Operation, rows: dict[int, Rows], counts: dict[int, Count]
+    ) -> Rows | None:
+        if op.type == "L2Loss" or (op.type in REDUCTIONS and self._reduces_rows(op, rows[0])):
+            return self._check_is_merged(op, rows[0])
+        if op.type not in {*RULES, *BY_POSITION, *_GATHERS, "Reshape"}:
+            raise _UnknownOpError(f"{op.type} is not known to keep the rows apart")
+        is_a_list = op.type.startswith(("TensorArray", "TensorList"))
+        if not is_a_list and any(each.axis == _ONE_ROW for each in rows.values()):
+            return Rows(_ONE_ROW)
+        if op.type in _GATHERS:
+            return _gathered(op, rows)
+        if op.type in BY_POSITION:
+            return _placed(op, rows)
+        holds = max((each.holds for each in rows.values()), key=list(Holds).index)
+        if _computes_positions(op, rows):
+            are_lengths = op.type == "Sub" and len(rows) == 2 and rows[0].holds is rows[1].holds
+            return Rows(0, Holds.VALUES if are_lengths else Holds.POSITIONS)
+        if op.type == "Reshape":
+            return Rows(self._reshaped(op, rows[0].axis, counts.get(1)), holds)
+        axis = _common_axis(op, rows)
+        is_unsure = axis is None or op.inputs[0].shape.rank is None
+        if (
+            is_unsure
+            and op.type not in {*row_ops.REARRANGING, "Slice"}
+            and self._flow.ends_rows(op)
+        ):
+            raise MixesRowsError
+        return Rows(axis, Holds.VALUES if is_a_list else holds)
+
+    def _reduces_rows(self, op: tf.Operation, rows: Rows) -> bool:
+        if rows.axis is None:
+            return bool(op.outputs[0].shape.rank == 0 or self._flow.ends_rows(op))
+        reduced = row_ops.axes_in(op, 1, op.inputs[0].shape.rank)
+        return rows.axis != _ONE_ROW and (rows.axis in reduced or op.outputs[0].shape.rank == 0)
+
+    def _check_is_merged(self, op: tf.Operation, rows: Rows) -> Rows | None:
+        """The merger takes no reduction inside a body, and none whose result has an open shape."""
+        if rows.axis == _ONE_ROW:
+            return rows
+        is_left = op not in self._flow.local or op in self._flow.with_rows
+        is_a_value = op.outputs[0].dtype.is_floating and op not in self._batch_norm
+        if is_a_value and (is_left or rows.holds is Holds.DISTINCT):
+            raise MixesRowsError
+        return None
+
+    def _reshaped(self, op: tf.Operation, axis: int | None, count: Count | None) -> int | None:
+        before, after = op.inputs[0].shape, op.outputs[0].shape
+        if axis is None or before.rank is None or after.rank is None:
+            return None
+        found = self._flow.growing_axis(op.outputs[0]) if count is None else count.index
+        if found is None and before[axis] is None and after.as_list().count(None) == 1:
+            found = after.as_list().index(None)
+        if found is None:
+            return 0 if axis == 0 and after.rank and after[0] != 1 else None
+        outer_before, outer_after = before[:axis].num_elements(), after[:found].num_elements()
+        if outer_before == 1 and outer_after not in (1, None):
+            raise MixesRowsError  # The rows are dealt out over an outer axis.
+        return found if outer_before == outer_after else None
+
+    def _follow_a_call(self, op: tf.Operation, bodies: Sequence[tf.Graph]) -> None:
+        is_a_loop = op.type.endswith("While")
+        if is_a_loop:
+            bodies = [graph_internals.loop_body(op)]
+        for body in bodies:
+            self._pass_on(op.inputs[len(op.inputs) - len(body.inputs) :], body.inputs)
+            ops = _in_order(graphs.ancestors(graphs.ops_of(body.outputs), controls=False))
+            for _ in range(1 + is_a_loop):
+                for inner in ops:
+                    self._follow(inner)
+                if is_a_loop:
+                    self._pass_on(body.outputs, body.inputs)
+            self._pass_on(body.outputs, op.outputs)
+        results = [self._rows.get(each.ref()) for each in op.outputs if each.dtype != tf.variant]
+        if is_a_loop and Rows(_ONE_ROW) in results:
+            raise MixesRowsError  # The loop carries a value from one row to the next.
+
+    def _pass_on(self, sources: Iterable[tf.Tensor], targets: Iterable[tf.Tensor]) -> None:
+        for source, target in zip(sources, targets, strict=False):
+            if source.ref() in self._rows:
+                self._rows[target.ref()] = self._rows[source.ref()]
+            if source.ref() in self._counts:
+                self._counts[target.ref()] = self._counts[source.ref()]
+
+
+def _common_axis(op: tf.Operation, rows: dict[int, Rows]) -> int | None:
+    """The axis on which all the inputs' rows end up. With two such axes, each row meets each."""
+    if op.type == "ConcatV2" and len(rows) == len(op.inputs) - 1:
+        joined_along = row_ops.axes_in(op, -1, op.outputs[0].shape.rank)
+        if any(each.axis in joined_along for each in rows.values()):
+            return None  # Two sets of rows pass through one network, as in a GAN.
+    known = {place: each.axis for place, each in rows.items() if each.axis is not None}
+    axes = {RULES[op.type](op, place, axis) for place, axis in known.items()} - {None}
+    if len(axes) > 1:
+        raise MixesRowsError
+    return axes.pop() if axes else None
+
+
+def _computes_positions(op: tf.Operation, rows: dict[int, Rows]) -> bool:
+    """Whether this is arithmetic on indices, of which sparse and ragged tensors need much."""
+    if op.type in row_ops.ROWS_FIRST or op.type.startswith("Tensor"):
+        return False
+    if not any(each.holds is Holds.POSITIONS for each in rows.values()):
+        return bool(op.type == "Cumsum" and op.outputs[0].dtype.is_integer and _is_a_vector(op))
+    if op.type in _MOVES_POSITIONS:
+        raise MixesRowsError
+    return True
+
+
+def _is_a_vector(op: tf.Operation) -> bool:
+    return bool(op.outputs[0].shape.rank == 1)
+
+
+def _gathered(op: tf.Operation, rows: dict[int, Rows]) -> Rows:
+    table, indices, rank = rows.get(0), rows.get(1), op.outputs[0].shape.rank
+    batch_axes = op.get_attr("batch_dims") if "batch_dims" in op.node_def.attr else 0
+    given = row_ops.axes_in(op, 2, op.inputs[0].shape.rank) if op.type == "GatherV2" else []
+    along = given[0] if given else batch_axes
+    if table is not None and table.axis == along:
+        if indices is None or indices.holds is not Holds.POSITIONS:
+            raise MixesRowsError
+        return Rows(along, Holds.VALUES if table.holds is Holds.DISTINCT else table.holds)
+    axes = set()
+    if table is not None and table.axis is not None and rank is not None:
+        axes.add(table.axis if table.axis < along else table.axis + rank - op.inputs[0].shape.rank)
+    if indices is not None and indices.axis is not None:
+        axes.add(indices.axis if indices.axis < batch_axes else indices.axis + along - batch_axes)
+    if len(axes) > 1:
+        raise MixesRowsError
+    return Rows(axes.pop() if axes else None, rows[min(rows)].holds)
+
+
+def _placed(op: tf.Operation, rows: dict[int, Rows]) -> Rows:
+    positions, values = rows.get(BY_POSITION[op.type]), rows.get(0)
+    if op.type == "GatherNd" and (values is None or values.axis != 0):
+        return rows[1] if values is None else Rows(None)
+    if positions is None or (positions.holds is not Holds.POSITIONS and positions.axis is not None):
+        raise MixesRowsError
+    return Rows(0, rows[0].holds if op.type == "GatherNd" else Holds.VALUES)
+
+
+def _output_names(op: tf.Operation) -> Iterator[str]:
+    for argument in op.op_def.output_arg:
+        if argument.number_attr:
+            yield from [argument.name] * op.get_attr(argument.number_attr)
+        else:
+            listed = op.get_attr(argument.type_list_attr) if argument.type_list_attr else [None]
+            yield from [argument.name] * len(listed)
+
+
+def _in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    """As they were built, which in a v1 loop no walk along the data gives."""
+    wanted = set(ops)
+    graph_ops = next(iter(wanted)).graph.get_operations() if wanted else []
+    return [op for op in graph_ops if op in wanted]
