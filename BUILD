@@ -37,6 +37,7 @@ TESTS = {
     folder: ["tests/" + folder]
     for folder in [
         "checkpoints",
+        "combinations",
         "compat",
         "distribute",
         "export",

@@ -1,0 +1,1 @@
+"""Every pair of features, beside eager Keras."""
