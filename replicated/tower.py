@@ -18,6 +18,7 @@ from estimator_heads import graphs, keras_graph
 from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.distribute.loss_merging import Facts, LossMerger
+from estimator_heads.distribute.terms import sums_over_a_static_size
 from estimator_heads.metrics.layout import Packed, concatenate
 from estimator_heads.replicated import devices, metric_sums, sparse_gradients
 from estimator_heads.replicated.graph_collections import forgetting_entries
@@ -191,10 +192,12 @@ class Tower(replicas.Replicas):
         return self.towers.merged_loss(losses, reduction, call=len(self.losses) - 1)
 
     def has_a_hand_written_loss(self, spec_loss: tf.Tensor | None) -> bool:
-        """Whether the rows reach any of this tower's losses other than through `reduce`."""
+        """Whether the rows, or their number, may reach a loss other than through `reduce`."""
         losses = graphs.ops_of([*self.losses, spec_loss])
         by_hand = graphs.ancestors(losses, self._declared.__contains__, controls=False)
-        return not self.sources.isdisjoint(by_hand)
+        rows = self.towers.shards[self._index].rows
+        has_own_rows = not self.sources.isdisjoint(by_hand)
+        return has_own_rows or any(sums_over_a_static_size(by_hand - self._declared, rows))
 
     def depends_on_its_rows(self, value: tf.Tensor | tf.Variable) -> bool:
         is_computed = tf.is_symbolic_tensor(value)
@@ -245,7 +248,7 @@ class Tower(replicas.Replicas):
         return joining.mark_as_joined(tf.ensure_shape(stand_in, shape))
 
     def reduce(self, numerator: tf.Tensor, denominator: tf.Tensor | None) -> tf.Tensor:
-        terms = self.exchange("head loss", (numerator, denominator))
+        terms = self.exchange("head loss, batch_mean or batch_sum", (numerator, denominator))
         if terms is None or self._covers_the_batch(numerator):
             loss = super().reduce(numerator, denominator)
             self._declared.add(loss.op)

@@ -68,17 +68,19 @@ def called_graphs(op: tf.Operation) -> Iterator[tf.Graph]:
     """The bodies of the functions that an op calls. Only their names are public."""
     for value in op.node_def.attr.values():
         for name in filter(None, (function.name for function in (value.func, *value.list.func))):
-            yield _body_named(name, op.graph)
+            # A v1 `Defun`, of which `tf.nn.ctc_loss` makes some, keeps no graph.
+            if (body := _body_named(name, op.graph)) is not None:
+                yield body
 
 
 def loop_body(loop: tf.Operation) -> tf.Graph:
     return _body_named(loop.get_attr("body").name, loop.graph)
 
 
-def _body_named(name: str, graph: tf.Graph) -> tf.Graph:
+def _body_named(name: str, graph: tf.Graph) -> tf.Graph | None:
     while graph._get_function(name) is None:
         graph = graph.outer_graph
-    return graph._get_function(name).graph
+    return getattr(graph._get_function(name), "graph", None)
 
 
 def own_gradient(op: tf.Operation) -> Callable[..., object] | None:

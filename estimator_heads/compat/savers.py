@@ -43,10 +43,18 @@ def saver_of(saved: Mapping[str, object], graph: tf.Graph) -> tf.compat.v1.train
     was_finalized = graph.finalized
     graph._unsafe_unfinalize()
     with graph.as_default():
-        saver = _train.Saver(dict(saved), sharded=True)
+        saver = _train.Saver({key: _saveable(key, saved[key]) for key in saved}, sharded=True)
     if was_finalized:
         graph.finalize()
     return saver
+
+
+def _saveable(key: str, saved: object) -> object:
+    """Given a mirrored variable under a key, a saver would restore one of its copies at most."""
+    if not isinstance(saved, tf.distribute.DistributedValues):
+        return saved
+    (make,) = saveable_object_util.saveable_objects_from_trackable(saved).values()
+    return make(name=key)
 
 
 def with_listeners(

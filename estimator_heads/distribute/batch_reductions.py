@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from estimator_heads import evaluation, graphs
 from estimator_heads.distribute import replicas
 from estimator_heads.type_aliases import TensorLike
 
@@ -46,7 +47,19 @@ def batch_sum(values: TensorLike) -> tf.Tensor:
     Example:
         `dice = 2 * batch_sum(scores * labels) / batch_sum(scores + labels)`
     """
-    return replicas.for_an_exchange().statistic(tf.reduce_sum(_as_rows("batch_sum", values)), None)
+    total, copy = tf.reduce_sum(_as_rows("batch_sum", values)), replicas.for_an_exchange()
+    if copy.has_whole_statistics and _comes_from_weights_alone(total):
+        return total
+    return copy.statistic(total, None)
+
+
+def _comes_from_weights_alone(value: tf.Tensor) -> bool:
+    """Every copy has the same such value, so it must count once."""
+    ops = graphs.in_data_order(value.op) if tf.is_symbolic_tensor(value) else []
+    weights = {op for op in ops if op.type in ("ReadVariableOp", "VariableV2")}
+    others = graphs.in_data_order(value.op, stop=weights.__contains__) if weights else []
+    varying = {op for op in others if evaluation.varies(op) or graphs.is_random(op)}
+    return bool(weights) and varying == weights
 
 
 def _as_rows(owner: str, values: TensorLike) -> tf.Tensor:

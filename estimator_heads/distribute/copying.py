@@ -12,14 +12,21 @@ from estimator_heads import graphs
 from estimator_heads.compat import graph_internals
 
 
-def outputs_of_a_copy(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """What the op gives for these inputs."""
+def outputs_of_a_copy(
+    op: tf.Operation,
+    inputs: Sequence[tf.Tensor],
+    check_closure: Callable[[tf.Operation, set[tf.Operation]], None] = lambda op, used: None,
+) -> list[tf.Tensor]:
+    """What the op gives for these inputs. `check_closure` gets what else its gradient uses."""
     outputs = list(graphs.copy_of(op, inputs).outputs)
     if (own_gradient := graph_internals.own_gradient(op)) is None:
         return outputs
 
     def backward(*upstream: tf.Tensor) -> list[tf.Tensor | None]:
         gradients = tf.nest.flatten(own_gradient(op, *upstream))
+        given = set(graphs.ops_of([*op.inputs, *upstream]))
+        used = graphs.ancestors(graphs.ops_of(gradients), given.__contains__, controls=False)
+        check_closure(op, used - given)
         redone = _recomputed(gradients, [*op.inputs, *upstream], [*inputs, *upstream])
         return [*redone, *[None] * (len(inputs) - len(redone) + len(outputs))]
 

@@ -131,10 +131,26 @@ class LossMerger:
             return self._merge_reduction(op, self._redo(operands[0]))
         if not self._can_copy(op):
             return self._guess(tensors, "it cannot be computed once more, with its gradient")
-        return outputs_of_a_copy(op, list(map(self.merge, operands)))[first.value_index]
+        merged = list(map(self.merge, operands))
+        return outputs_of_a_copy(op, merged, self._check_closure)[first.value_index]
+
+    def _check_closure(self, op: tf.Operation, closed_over: Collection[tf.Operation]) -> None:
+        if not self._facts.sources.isdisjoint(closed_over):
+            self._copies.warn(op, "its gradient uses one copy's values that are not its arguments")
 
     def _can_copy(self, op: tf.Operation) -> bool:
+        if op.type == "Exit" or (op.type == "Merge" and self._may_skip_a_reduction(op)):
+            return False
         return not op.op_def.is_stateful or op.type in _HARMLESS
+
+    def _may_skip_a_reduction(self, merge: tf.Operation) -> bool:
+        """Whether some copies may skip a v1 branch that takes rows, and so have nothing to add."""
+        is_outside = merge.graph.is_fetchable
+        branches = graphs.ancestors(graphs.ops_of(list(merge.inputs)), is_outside, controls=False)
+        switches = [op for op in branches if op.type == "Switch" and op in self.flow.with_rows]
+        # A replica's all-reduce cannot take the value of a branch at all.
+        is_a_replica = self._facts.replicas > 1
+        return any(is_a_replica or op.inputs[1].op in self.flow.local for op in switches)
 
     def _warn_of_obstacles(self) -> None:
         flow, exempt = self.flow, {*self.flow.sources, *self._facts.batch_norm}
@@ -216,7 +232,7 @@ class LossMerger:
         is_reduced = tensor.op in self.flow.local and tensor.op not in self.flow.with_rows
         are_counts = tensor.op.type == "Sum" and tensor.shape.rank != 0
         is_a_value = tensor.dtype.is_floating or are_counts
-        return bool(is_reduced and is_a_value and not self._axes.is_no_statistic(tensor))
+        return bool(is_reduced and is_a_value and self._axes.may_be_a_statistic(tensor))
 
     def _redo(self, tensors: Tensors) -> Tensors:
         """Each copy's rows as they would be, had they seen the whole batch's statistics."""

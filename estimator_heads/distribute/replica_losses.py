@@ -13,7 +13,7 @@ from estimator_heads import compat, graphs, validation
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.distribute.loss_merging import REMEDY, Facts
 from estimator_heads.distribute.replica_merging import ReplicaMerger
-from estimator_heads.distribute.terms import adds_a_mean, terms
+from estimator_heads.distribute.terms import adds_a_mean, sums_over_a_static_size, terms
 from estimator_heads.distribute.twins import as_scaling, is_one_in
 from estimator_heads.type_aliases import Batched
 
@@ -93,6 +93,10 @@ class ReplicaLosses(replicas.ReplicaCopies):
                 reason = "it divides by the replica count gradients that add up to one device's"
                 self.warn(op, reason, "Leave the division out.")
 
+    def may_divide_by_size(self, ops: Collection[tf.Operation]) -> bool:
+        """Whether any of the ops may divide a sum by this replica's static number of rows."""
+        return isinstance(self.own_rows, int) and any(sums_over_a_static_size(ops, self.own_rows))
+
     def is_another_replicas(self, loss: tf.Tensor) -> bool:
         ops = set(graphs.in_data_order(loss.op))
         return ops.isdisjoint(self.sources) and not ops.isdisjoint(self.other_sources)
@@ -142,7 +146,8 @@ class ReplicaLosses(replicas.ReplicaCopies):
         def through(op: tf.Operation) -> list[tf.Tensor] | None:
             if op in shares:
                 return []
-            scaling = None if self._divides_by_the_count(op) else as_scaling(op)
+            is_a_weight = not (self._divides_by_the_count(op) or self.may_divide_by_size([op]))
+            scaling = as_scaling(op) if is_a_weight else None
             return None if scaling is None else [scaling.operand]
 
         return not list(terms(loss, through))

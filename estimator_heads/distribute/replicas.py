@@ -35,6 +35,9 @@ class Replicas:
     share = 1.0
     """The part of the step's loss that this copy's loss stands for."""
 
+    has_whole_statistics = True
+    """Whether `statistic` gives the whole batch's value, and not this copy's share of it."""
+
     normalizes_by_whole_batch = False
     """Whether batch norm layers are to see the rows of all copies."""
 
@@ -101,6 +104,8 @@ class Replicas:
 class StrategyReplicas(Replicas):
     """A `tf.distribute` replica. The losses of all replicas add up to the step's loss."""
 
+    has_whole_statistics = False
+
     def __init__(self, count: int) -> None:
         self.count, self.share = count, 1 / count
 
@@ -147,6 +152,8 @@ class StrategyReplicas(Replicas):
 
 class ManagedReplicas(StrategyReplicas):
     """A replica whose loss this library turns into a share. So a statistic can be the whole's."""
+
+    has_whole_statistics = True
 
     def __init__(self, count: int) -> None:
         super().__init__(count)

@@ -5,7 +5,6 @@ Each tensor that has rows is given their axis, by the rules of `row_ops`:
     x [B, 3]: axis 0  ->  transpose [3, B]: axis 1  ->  softmax on the last axis: the rows meet
 """
 
-import enum
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,12 +14,11 @@ import tensorflow as tf
 from estimator_heads import graphs
 from estimator_heads.compat import graph_internals
 from estimator_heads.distribute import row_ops
-from estimator_heads.distribute.row_counts import PICKS_SIZES, Count, counts_of
+from estimator_heads.distribute.row_counts import Count, counts_of, picks_other_sizes
 from estimator_heads.distribute.row_flow import REDUCTIONS, RowFlow
-from estimator_heads.distribute.row_ops import BY_POSITION, RULES, MixesRowsError
+from estimator_heads.distribute.row_ops import BY_POSITION, RULES, Holds, MixesRowsError
 from estimator_heads.type_aliases import Batched
 
-_GATHERS = {"Gather", "GatherV2", "ResourceGather"}
 _MOVES_POSITIONS = {"FloorMod", "Mod", "ReverseV2", "Roll"}
 _PLACE_OF_THE_SHAPE = {"BroadcastTo": 1, "Fill": 0, "Tile": 1}
 _READ_A_SHAPE = {
@@ -33,14 +31,6 @@ _READ_A_SHAPE = {
     "TensorListLength",
 }
 _ONE_ROW = -1  # The axis, for what a loop over the rows computes from one of them.
-
-
-class Holds(enum.Enum):
-    """What a tensor holds for each row."""
-
-    VALUES = "Values that are the same wherever the row stands."
-    DISTINCT = "Values from tf.unique, which count only once they are handed back to the rows."
-    POSITIONS = "Places in this copy's batch, which may only serve to index it."
 
 
 class Rows(NamedTuple):
@@ -76,9 +66,12 @@ class RowAxes:
         self, flow: RowFlow, batch: Sequence[Batched], batch_norm: Collection[tf.Operation]
     ) -> None:
         self._flow, self._batch_norm = flow, batch_norm
+        self._static_rows = next((x.shape[0] for x in batch if x.shape.rank), None)
         self._rows: dict[object, Rows] = {}
         self._counts: dict[object, Count] = {}
         self._other_sizes: set[tf.Operation] = set()
+        self._integer_statistics: set[tf.Operation] = set()
+        self._after_a_concatenation: set[tf.Operation] = set()
         self.obstacle: Obstacle | None = None
         for tensor in batch:
             self._start_from(tensor)
@@ -93,13 +86,13 @@ class RowAxes:
                     break
                 self._give(op, Rows(0))
 
-    def is_no_statistic(self, tensor: tf.Tensor) -> bool:
-        """Whether it surely has rows, or comes from nothing but other sizes, such as a width."""
-        return tensor.ref() in self._rows or tensor.op in self._other_sizes
+    def may_be_a_statistic(self, tensor: tf.Tensor) -> bool:
+        """False if it has rows, or comes from nothing but other sizes, such as a width."""
+        return tensor.ref() not in self._rows and tensor.op not in self._other_sizes
 
     def _start_from(self, tensor: Batched) -> None:
         if isinstance(tensor, tf.SparseTensor):
-            self._counts[tensor.dense_shape.ref()] = Count(0)
+            self._counts[tensor.dense_shape.ref()] = Count(0, Holds.POSITIONS)
             self._rows[tensor.indices.ref()] = Rows(0, Holds.POSITIONS)
             self._start_from(tensor.values)
         elif isinstance(tensor, tf.RaggedTensor):
@@ -112,6 +105,8 @@ class RowAxes:
         refs = list(enumerate(each.ref() for each in op.inputs))
         rows = {place: self._rows[ref] for place, ref in refs if ref in self._rows}
         counts = {place: self._counts[ref] for place, ref in refs if ref in self._counts}
+        if _joins_rows(op, rows) or _takes_from(op, self._after_a_concatenation):
+            self._after_a_concatenation.add(op)
         if bodies := list(graph_internals.called_graphs(op)) if rows or counts else []:
             self._follow_a_call(op, bodies)
         elif op.type in ("IdentityN", *_READ_A_SHAPE):
@@ -122,19 +117,13 @@ class RowAxes:
             self._follow_sizes(op, counts)
 
     def _give(self, op: tf.Operation, rows: Rows | None) -> None:
-        """Notes the rows of an op's outputs. TensorFlow's names for them say which are sparse."""
-        for tensor, name in zip(op.outputs, _output_names(op), strict=True) if rows else ():
-            assert rows is not None
-            own = rows
-            if op.type in row_ops.ROWS_FIRST:
-                is_a_position = any(word in name for word in ("ind", "idx", "splits"))
-                holds = Holds.DISTINCT if op.type == "Unique" else Holds.VALUES
-                holds = rows.holds if op.type == "DynamicPartition" else holds
-                own = Rows(
-                    0, Holds.POSITIONS if is_a_position and tensor.dtype.is_integer else holds
-                )
-            if op.type in row_ops.ROWS_FIRST and "shape" in name:
-                self._counts[tensor.ref()] = Count(0)
+        """Notes the rows of an op's outputs."""
+        if rows is None:
+            return
+        for tensor, name in zip(op.outputs, _output_names(op), strict=True):
+            own = _rows_of_an_output(op, name, rows) if op.type in row_ops.ROWS_FIRST else rows
+            if op.type in row_ops.ROWS_FIRST and name in row_ops.OUTPUTS_WITH_A_SHAPE:
+                self._counts[tensor.ref()] = Count(0, Holds.POSITIONS)
             elif own.holds is Holds.POSITIONS and tensor.dtype.is_floating:
                 raise MixesRowsError
             else:
@@ -145,16 +134,17 @@ class RowAxes:
             if op.type == "IdentityN":
                 self._rows[op.outputs[place].ref()] = rows[place]
             elif op.type.startswith(("Shape", "Size")) and axis is not None and axis != _ONE_ROW:
-                index = 0 if op.type == "Size" else axis
-                self._counts[op.outputs[place].ref()] = Count(index, holds is Holds.DISTINCT)
+                self._counts[op.outputs[place].ref()] = Count(axis * (op.type != "Size"), holds)
 
     # Ops that take no rows.
 
     def _follow_sizes(self, op: tf.Operation, counts: dict[int, Count]) -> None:
         """A size becomes rows again in `tf.ones`, `tf.range` or a random draw."""
         shape = counts.get(0 if graphs.is_random(op) else _PLACE_OF_THE_SHAPE.get(op.type, -1))
-        axis = self._flow.growing_axis(op.outputs[0]) if shape is None else shape.index
+        axis = self._flow.growing_axis(op.outputs[0]) if shape is None else shape.axis
         if op.type == "Range" and (counts or axis is not None):
+            if tf.get_static_value(op.inputs[0]) or any(x.is_a_part for x in counts.values()):
+                raise MixesRowsError  # The range leaves out the first or last rows.
             self._give(op, Rows(0, Holds.POSITIONS))
         elif axis is not None:
             is_varied = (
@@ -163,13 +153,17 @@ class RowAxes:
             self._give(op, Rows(axis, Holds.POSITIONS if is_varied else Holds.VALUES))
         elif op in self._flow.static_sizes and op.outputs[0].dtype.is_integer:
             own, whole = (tf.get_static_value(x.outputs[0]) for x in (op, self._flow.twins[op]))
-            self._counts[op.outputs[0].ref()] = Count(int(np.argmax(own != whole)))
+            axis = int(np.argmax(own != whole))
+            counts_splits = np.ravel(own)[axis] - 1 == self._static_rows
+            self._counts[op.outputs[0].ref()] = Count(
+                axis, Holds.POSITIONS if counts_splits else Holds.VALUES
+            )
         elif counts and op.outputs[0].dtype.is_integer:
-            for place, count in (found := counts_of(op, counts)).items():
+            for place, count in counts_of(op, counts).items():
                 self._counts[op.outputs[place].ref()] = count
-            if not found and op.type in PICKS_SIZES:
+            if picks_other_sizes(op, counts):
                 self._other_sizes.add(op)
-        elif op.type == "Cast" and counts and counts[0].of_distinct_values:
+        elif op.type == "Cast" and counts and counts[0].of is Holds.DISTINCT:
             raise MixesRowsError
         elif not counts and all(map(self._is_the_same_in_all_copies, op.inputs)) and op.inputs:
             self._other_sizes.add(op)
@@ -185,22 +179,28 @@ class RowAxes:
     ) -> Rows | None:
         if op.type == "L2Loss" or (op.type in REDUCTIONS and self._reduces_rows(op, rows[0])):
             return self._check_is_merged(op, rows[0])
-        if op.type not in {*RULES, *BY_POSITION, *_GATHERS, "Reshape"}:
+        if op.type not in row_ops.KNOWN:
             raise _UnknownOpError(f"{op.type} is not known to keep the rows apart")
         is_a_list = op.type.startswith(("TensorArray", "TensorList"))
         if not is_a_list and any(each.axis == _ONE_ROW for each in rows.values()):
             return Rows(_ONE_ROW)
-        if op.type in _GATHERS:
+        if op.type in row_ops.GATHERS:
             return _gathered(op, rows)
         if op.type in BY_POSITION:
             return _placed(op, rows)
         holds = max((each.holds for each in rows.values()), key=list(Holds).index)
+        self._check_sizes_and_statistics(op, rows, counts)
         if _computes_positions(op, rows):
             are_lengths = op.type == "Sub" and len(rows) == 2 and rows[0].holds is rows[1].holds
             return Rows(0, Holds.VALUES if are_lengths else Holds.POSITIONS)
-        if op.type == "Reshape":
-            return Rows(self._reshaped(op, rows[0].axis, counts.get(1)), holds)
-        axis = _common_axis(op, rows)
+        try:
+            if op.type == "Reshape":
+                return Rows(self._reshaped(op, rows[0].axis, counts.get(1)), holds)
+            axis = _common_axis(op, rows, counts)
+        except MixesRowsError:
+            if op.type not in row_ops.SPLITTING or op not in self._after_a_concatenation:
+                raise
+            return Rows(None, holds)  # Two sets of rows have passed through one network.
         is_unsure = axis is None or op.inputs[0].shape.rank is None
         if (
             is_unsure
@@ -209,6 +209,18 @@ class RowAxes:
         ):
             raise MixesRowsError
         return Rows(axis, Holds.VALUES if is_a_list else holds)
+
+    def _check_sizes_and_statistics(
+        self, op: tf.Operation, rows: dict[int, Rows], counts: dict[int, Count]
+    ) -> None:
+        """The merger takes integers for sizes, and leaves each copy its own. These are not."""
+        if op.type not in row_ops.ELEMENTWISE or op.type == "BroadcastTo":
+            return
+        has_positions = any(each.holds is Holds.POSITIONS for each in rows.values())
+        if has_positions and any(each.of is Holds.VALUES for each in counts.values()):
+            raise MixesRowsError
+        if not has_positions and _takes_from(op, self._integer_statistics):
+            raise MixesRowsError
 
     def _reduces_rows(self, op: tf.Operation, rows: Rows) -> bool:
         if rows.axis is None:
@@ -224,13 +236,16 @@ class RowAxes:
         is_a_value = op.outputs[0].dtype.is_floating and op not in self._batch_norm
         if is_a_value and (is_left or rows.holds is Holds.DISTINCT):
             raise MixesRowsError
+        is_an_integer = not op.outputs[0].dtype.is_floating and rows.holds is Holds.VALUES
+        if is_an_integer and op.outputs[0].shape.rank == 0:
+            self._integer_statistics.add(op)
         return None
 
     def _reshaped(self, op: tf.Operation, axis: int | None, count: Count | None) -> int | None:
         before, after = op.inputs[0].shape, op.outputs[0].shape
         if axis is None or before.rank is None or after.rank is None:
             return None
-        found = self._flow.growing_axis(op.outputs[0]) if count is None else count.index
+        found = self._flow.growing_axis(op.outputs[0]) if count is None else count.axis
         if found is None and before[axis] is None and after.as_list().count(None) == 1:
             found = after.as_list().index(None)
         if found is None:
@@ -265,13 +280,25 @@ class RowAxes:
                 self._counts[target.ref()] = self._counts[source.ref()]
 
 
-def _common_axis(op: tf.Operation, rows: dict[int, Rows]) -> int | None:
+def _takes_from(op: tf.Operation, others: Collection[tf.Operation]) -> bool:
+    return any(each.op in others for each in op.inputs)
+
+
+def _joins_rows(op: tf.Operation, rows: dict[int, Rows]) -> bool:
+    """Whether an op puts sets of rows after each other, as a GAN does with real and fake ones."""
+    if op.type != "ConcatV2" or len(rows) != len(op.inputs) - 1:
+        return False
+    joined_along = row_ops.axes_in(op, -1, op.outputs[0].shape.rank)
+    return any(each.axis in joined_along for each in rows.values())
+
+
+def _common_axis(op: tf.Operation, rows: dict[int, Rows], counts: dict[int, Count]) -> int | None:
     """The axis on which all the inputs' rows end up. With two such axes, each row meets each."""
-    if op.type == "ConcatV2" and len(rows) == len(op.inputs) - 1:
-        joined_along = row_ops.axes_in(op, -1, op.outputs[0].shape.rank)
-        if any(each.axis in joined_along for each in rows.values()):
-            return None  # Two sets of rows pass through one network, as in a GAN.
     known = {place: each.axis for place, each in rows.items() if each.axis is not None}
+    if _joins_rows(op, rows):
+        return known[0] if len(known) == len(rows) else None
+    if op.type == "Slice" and any(each.is_a_part for each in counts.values()):
+        raise MixesRowsError
     axes = {RULES[op.type](op, place, axis) for place, axis in known.items()} - {None}
     if len(axes) > 1:
         raise MixesRowsError
@@ -299,9 +326,10 @@ def _gathered(op: tf.Operation, rows: dict[int, Rows]) -> Rows:
     given = row_ops.axes_in(op, 2, op.inputs[0].shape.rank) if op.type == "GatherV2" else []
     along = given[0] if given else batch_axes
     if table is not None and table.axis == along:
-        if indices is None or indices.holds is not Holds.POSITIONS:
+        hands_back = table.holds is Holds.DISTINCT
+        if indices is None or not (hands_back or indices.holds is Holds.POSITIONS):
             raise MixesRowsError
-        return Rows(along, Holds.VALUES if table.holds is Holds.DISTINCT else table.holds)
+        return Rows(along, Holds.VALUES if hands_back else table.holds)
     axes = set()
     if table is not None and table.axis is not None and rank is not None:
         axes.add(table.axis if table.axis < along else table.axis + rank - op.inputs[0].shape.rank)
@@ -319,6 +347,14 @@ def _placed(op: tf.Operation, rows: dict[int, Rows]) -> Rows:
     if positions is None or (positions.holds is not Holds.POSITIONS and positions.axis is not None):
         raise MixesRowsError
     return Rows(0, rows[0].holds if op.type == "GatherNd" else Holds.VALUES)
+
+
+def _rows_of_an_output(op: tf.Operation, name: str, given: Rows) -> Rows:
+    if name in row_ops.OUTPUTS_WITH_POSITIONS:
+        return Rows(0, Holds.POSITIONS)
+    if op.type == "Unique" and name == "y":
+        return Rows(0, Holds.DISTINCT)
+    return Rows(0, given.holds if op.type == "DynamicPartition" else Holds.VALUES)
 
 
 def _output_names(op: tf.Operation) -> Iterator[str]:

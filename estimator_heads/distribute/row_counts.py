@@ -6,46 +6,70 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-PICKS_SIZES = {"GatherV2", "Slice", "StridedSlice"}
-_KEEPS_A_COUNT = {"AddV2", "Cast", "FloorDiv", "Identity", "Maximum", "Mul", "Reshape", "Sub"}
+from estimator_heads.distribute.row_ops import Holds
+
+_PICKS_SIZES = {"GatherV2", "Slice", "StridedSlice"}
+_CUTS_A_COUNT = {"FloorDiv", "Sub"}
+_KEEPS_A_COUNT = {"AddV2", "Cast", "Identity", "Maximum", "Mul", "Reshape"}
 
 
 class Count(NamedTuple):
-    """A size that grows with the rows, at this `index` of a shape. A scalar has it at 0."""
+    """A size that grows with the rows.
 
-    index: int  # type: ignore[assignment]
-    of_distinct_values: bool = False
+    Attributes:
+        axis: Its place in a shape. A scalar has it at 0.
+        of: What the tensor holds whose size it is.
+        is_a_part: Whether it stands for some of the rows only, as `rows // 2` does.
+    """
+
+    axis: int
+    of: Holds = Holds.VALUES
+    is_a_part: bool = False
 
 
 def counts_of(op: tf.Operation, given: Mapping[int, Count]) -> dict[int, Count]:
     """The counts among an op's outputs, from those among its inputs, each by its place."""
     place, count = min(given.items())
+    if op.type in _CUTS_A_COUNT:  # A ragged tensor has one more split than it has rows.
+        return {0: count._replace(is_a_part=count.of is Holds.VALUES)}
     if op.type in _KEEPS_A_COUNT:
         return {0: count} if place == 0 or op.type != "Reshape" else {}
     if op.type == "Unpack":
-        return {count.index: count._replace(index=0)}
-    index = _index_in_the_result(op, place, count.index)
-    return {} if index is None else {0: count._replace(index=index)}
+        return {count.axis: count._replace(axis=0)}
+    axis = _place_in_the_result(op, place, count.axis)
+    return {} if axis is None else {0: count._replace(axis=axis)}
 
 
-def _index_in_the_result(op: tf.Operation, place: int, index: int) -> int | None:
+def picks_other_sizes(op: tf.Operation, given: Mapping[int, Count]) -> bool:
+    """Whether an op is known to take sizes from a shape that do not include the count."""
+    picked = _picked(op) if set(given) == {0} else None
+    return picked is not None and given[0].axis not in picked
+
+
+def _place_in_the_result(op: tf.Operation, place: int, axis: int) -> int | None:
     if op.type in ("Pack", "Prod"):
         return place
     if op.type == "ConcatV2":
         before = [each.shape.num_elements() for each in op.inputs[:place]]
-        return None if None in before else int(sum(before) + index)
+        return None if None in before else int(sum(before) + axis)
+    picked = _picked(op) if place == 0 else None
+    return picked.index(axis) if picked and axis in picked else None
+
+
+def _picked(op: tf.Operation) -> list[int] | None:
+    """The places in a shape that an op takes its sizes from, if they are known."""
+    if op.type not in _PICKS_SIZES:
+        return None
     length, bounds = op.inputs[0].shape.num_elements(), map(tf.get_static_value, op.inputs[1:])
     known = [np.ravel(each) for each in bounds if each is not None]
-    if place != 0 or length is None or len(known) < len(op.inputs) - 1:
+    if length is None or len(known) < len(op.inputs) - 1:
         return None
-    kept: list[int] = []
     if op.type == "GatherV2":
-        kept = list(known[0])
-    elif op.type == "Slice":
-        kept = list(range(length))[known[0][0] :][: None if known[1][0] < 0 else known[1][0]]
-    elif op.type == "StridedSlice":
-        start = None if op.get_attr("begin_mask") else known[0][0]
-        stop = None if op.get_attr("end_mask") else known[1][0]
-        is_one_entry = op.get_attr("shrink_axis_mask")
-        kept = [known[0][0] % length] if is_one_entry else list(range(length))[start:stop]
-    return kept.index(index) if index in kept else None
+        return list(known[0])
+    if op.type == "Slice":
+        return list(range(length))[known[0][0] :][: None if known[1][0] < 0 else known[1][0]]
+    if op.get_attr("shrink_axis_mask"):
+        return [known[0][0] % length]
+    start = None if op.get_attr("begin_mask") else known[0][0]
+    stop = None if op.get_attr("end_mask") else known[1][0]
+    return list(range(length))[start : stop : known[2][0]]

@@ -7,6 +7,7 @@ in the outputs, or `None` if no one axis has them. It raises if the op makes row
     RULES["Cumsum"](op, 0, 0)              raises for tf.cumsum(x), and not for tf.cumsum(x, 1)
 """
 
+import enum
 import functools
 from collections.abc import Callable
 
@@ -18,6 +19,14 @@ from estimator_heads import evaluation
 from estimator_heads.distribute.row_flow import REDUCTIONS
 
 Rule = Callable[[tf.Operation, int, int], int | None]
+
+
+class Holds(enum.Enum):
+    """What a tensor holds for each row."""
+
+    VALUES = "Values that are the same wherever the row stands."
+    DISTINCT = "Values from tf.unique, which count only once they are handed back to the rows."
+    POSITIONS = "Places in this copy's batch, which may only serve to index it."
 
 
 class MixesRowsError(Exception):
@@ -47,16 +56,33 @@ ELEMENTWISE = _named("""
     StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Sub Substr Switch Tan
     Tanh TruncateDiv Xdivy Xlog1py Xlogy ZerosLike
 """)
+# A loss may hold gradients, as a gradient penalty does.
+ELEMENTWISE |= _named("""
+    EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad SigmoidGrad
+    SoftplusGrad SoftsignGrad SqrtGrad TanhGrad
+""")
 # These are defined on `[batch, ...]`.
 BY_EXAMPLE = _named("""
     AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D Conv Conv2D Conv2DBackpropInput
+    AvgPoolGrad DepthwiseConv2dNativeBackpropInput MaxPoolGrad
     Conv3D Conv3DBackpropInputV2 DepthToSpace DepthwiseConv2dNative Dilation2D ExtractImagePatches
     HSVToRGB ImageProjectiveTransformV3 InTopKV2 LRN LowerBound MaxPool MaxPool3D MaxPoolV2
     Multinomial RGBToHSV ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor
     ScaleAndTranslate SoftmaxCrossEntropyWithLogits SpaceToDepth
     SparseSoftmaxCrossEntropyWithLogits StatelessMultinomial UpperBound
 """)
-# Their outputs have the rows first, and those of `Where` and of sparse results say where they are.
+# By these names of its outputs, TensorFlow says which are the parts of a sparse or ragged result.
+OUTPUTS_WITH_POSITIONS = _named("""
+    index indices output_indices output_nested_splits output_row_splits ragged_row_splits
+    ngrams_splits reverse_index_map row_splits rt_nested_splits sparse_indices
+    context_ragged_row_splits context_sparse_indices feature_list_ragged_inner_splits
+    feature_list_ragged_outer_splits feature_list_sparse_indices
+""")
+OUTPUTS_WITH_A_SHAPE = _named("""
+    context_sparse_shapes feature_list_sparse_shapes output_shape shape sparse_dense_shape
+    sparse_shapes
+""")
+# The outputs of these have the rows first.
 ROWS_FIRST = _named("""
     CTCLoss CTCLossV2 ComputeAccidentalHits DecodeCSV DecodeRaw DynamicPartition ParseExample
     ParseExampleV2 ParseSequenceExampleV2 RaggedCross RaggedGather RaggedRange RaggedTensorToSparse
@@ -69,6 +95,9 @@ REARRANGING = _named("""
     BatchToSpaceND BlockLSTM BlockLSTMV2 CudnnRNN CudnnRNNV2 CudnnRNNV3 FixedUnigramCandidateSampler
     LearnedUnigramCandidateSampler LogUniformCandidateSampler SpaceToBatchND UniformCandidateSampler
 """)
+GATHERS = _named("Gather GatherV2 ResourceGather")
+# These may take apart what a concatenation has joined along the rows.
+SPLITTING = _named("Reshape Slice Split SplitV StridedSlice")
 BY_POSITION = {
     **dict.fromkeys(_named("DynamicStitch ParallelDynamicStitch ScatterNd SparseToDense"), 0),
     **dict.fromkeys(_named("TensorScatterAdd TensorScatterUpdate GatherNd"), 1),
@@ -266,3 +295,6 @@ RULES: dict[str, Rule] = {
     "Transpose": _transposed,
     "Unpack": _unpacked,
 }
+
+KNOWN = {*RULES, *BY_POSITION, *GATHERS, "Reshape"}
+"""The closed set. Those ops that have no rule need more than one axis, which `row_axes` has."""

@@ -1,10 +1,13 @@
 """Takes a loss apart into the terms that it adds up, and says which of those are means."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import tensorflow as tf
 
+from estimator_heads import evaluation, graphs
 from estimator_heads.compat import graph_internals
+from estimator_heads.distribute.twins import DIVISIONS, is_one_in
 
 ADDS = {"Add", "AddN", "AddV2", "Cast", "Identity", "Neg", "Sub"}
 
@@ -23,10 +26,35 @@ def terms(loss: tf.Tensor, through: Through = lambda op: None) -> Iterator[tf.Te
 
 def adds_a_mean(loss: tf.Tensor) -> bool:
     """Whether a `reduce_mean` is among the terms. A product may be the program's own scaling."""
-    return any(map(_is_a_mean, terms(loss)))
+    return any(map(is_a_mean, terms(loss)))
 
 
-def _is_a_mean(term: tf.Tensor) -> bool:
+def is_a_mean(term: tf.Tensor) -> bool:
+    """Whether a term is a `reduce_mean`, or a function or branch whose result adds one."""
     op = term.op
     bodies = () if op.type.endswith("While") else graph_internals.called_graphs(op)
     return op.type == "Mean" or any(adds_a_mean(body.outputs[term.value_index]) for body in bodies)
+
+
+def sums_over_a_static_size(ops: Iterable[tf.Operation], rows: int) -> Iterator[tf.Operation]:
+    """The ops that divide a sum of `rows` rows by a constant which may be their number.
+
+    With a static batch size, `tf.shape(x)[0]` is such a constant. A sum of all the copies' rows,
+    as a head or `batch_sum` gives, must not be divided by that of one copy.
+    """
+    for op in ops:
+        is_scalar = op.type in ("Mul", *DIVISIONS) and op.outputs[0].shape.rank == 0
+        for place in (0, 1) if is_scalar and op.type == "Mul" else (0,) * is_scalar:
+            sizes = list(_sizes_summed_over(op.inputs[place], rows))
+            if sizes and (value := evaluation.constant_value(op.inputs[1 - place])):
+                factor = float(value) if op.type == "Mul" else 1 / float(value)
+                if any(is_one_in(size, factor) for size in sizes):
+                    yield op
+
+
+def _sizes_summed_over(value: tf.Tensor, rows: int) -> Iterator[int]:
+    """The numbers of rows and of entries in the sums that a scalar comes from, other than means."""
+    for op in graphs.in_data_order(value.op, stop=lambda op: op.type in ("DivNoNan", "Sum")):
+        shape = op.inputs[0].shape if op.type == "Sum" else tf.TensorShape([])
+        if shape.rank and shape.as_list()[0] == rows:
+            yield from np.cumprod([size or 1 for size in shape.as_list()])

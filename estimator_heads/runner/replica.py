@@ -68,7 +68,8 @@ class Replica(replicas.ManagedReplicas):
         declared = {*replicas.shares(), *self.statistics}
         by_hand = graphs.in_data_order(loss.op, stop=declared.__contains__)
         is_static = isinstance(self.losses.own_rows, int)
-        may_hold_a_size = is_static and not self.losses.sources.isdisjoint(by_hand)
+        has_own_rows = not self.losses.sources.isdisjoint(by_hand)
+        may_hold_a_size = is_static and (has_own_rows or self.losses.may_divide_by_size(by_hand))
         built_at = loss.graph.get_operations().index(loss.op)
         if may_hold_a_size or any(read <= built_at for read in self._count_reads):
             raise ghost.GhostNeeded

@@ -3,15 +3,16 @@
 As in `tf.estimator`, shards average a hand-written loss. That is right for a weighted sum of means.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
 from estimator_heads import graphs
 from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.row_flow import SIZES, SUMS, RowFlow
-from estimator_heads.distribute.terms import terms
+from estimator_heads.distribute.terms import is_a_mean, sums_over_a_static_size, terms
 from estimator_heads.distribute.twins import DIVISIONS
+from estimator_heads.type_aliases import Batched
 
 
 def terms_that_are_no_means(
@@ -24,7 +25,7 @@ def terms_that_are_no_means(
     def through(op: tf.Operation) -> list[tf.Tensor] | None:
         local = [each for each in op.inputs if each.op in flow.local]
         takes_rows = any(each.op in flow.with_rows for each in local)
-        if op not in flow.local or (takes_rows and op.type in ("Mean", *SIZES)):
+        if op not in flow.local or (takes_rows and (op.type in SIZES or is_a_mean(op.outputs[0]))):
             return []
         is_linear = len(local) == 1 and op.type in ("Mean", "Mul", "Reshape", "Squeeze", "Sum")
         return local if is_linear and not takes_rows else None
@@ -36,3 +37,11 @@ def terms_that_are_no_means(
             yield from (each for each in inner if each.op.type not in SUMS)
         else:
             yield term
+
+
+def sums_over_a_shards_size(loss: tf.Tensor, batch: Sequence[Batched]) -> Iterator[tf.Operation]:
+    """The ops that divide a `batch_sum` or a head's sum by what may be one shard's size."""
+    ops = graphs.in_data_order(loss.op)
+    after_a_sum = graphs.descendants(filter(cross_shard.gives_a_sum, ops))
+    rows = next((tensor.shape[0] for tensor in batch if tensor.shape.rank), 0)
+    return sums_over_a_static_size((op for op in ops if op in after_a_sum), rows)

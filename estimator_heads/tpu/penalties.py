@@ -15,7 +15,7 @@ from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.loss_merging import REMEDY, Facts, LossMerger
 from estimator_heads.distribute.replicas import Replicas, TpuShards
 from estimator_heads.runner import ghost
-from estimator_heads.tpu.averaging import terms_that_are_no_means
+from estimator_heads.tpu.averaging import sums_over_a_shards_size, terms_that_are_no_means
 
 
 class PenaltyRecorder(TpuShards):
@@ -75,6 +75,8 @@ class PenaltyMerger(TpuShards):
     def warn_unless_it_averages(self, loss: tf.Tensor) -> None:
         for term in terms_that_are_no_means(loss, self._sources):
             self.warn(term.op, "it is no mean of the rows, and the shards' values are averaged")
+        for op in sums_over_a_shards_size(loss, self._batch):
+            self.warn(op, "it divides a sum over all the shards by the size of one")
 
     def warn(self, op: tf.Operation, reason: str) -> None:
         if not self._has_warned:

@@ -78,5 +78,7 @@ def _for_the_whole_batch(
 
     # Another thread is outside the replica. If the trace fails, the merger warns.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        thread.submit(lambda: tf.function(call).get_concrete_function(specs))
+        trace = thread.submit(lambda: tf.function(call).get_concrete_function(specs))
+    if error := trace.exception():
+        tf.get_logger().warning("HeadModel: for the whole batch, the body raises %r.", error)
     return dict(enumerate(found))

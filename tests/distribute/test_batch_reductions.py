@@ -61,6 +61,7 @@ DECLARED = {
     "ratio": lambda z, y, f, w: eh.batch_sum(z * y) / eh.batch_sum(z**2 + y**2),
     "learnt_weights": lambda z, y, f, w: eh.batch_mean(y, tf.exp(z)),
     "variance": lambda z, y, f, w: eh.batch_mean(tf.function(tf.square)(z - eh.batch_mean(z))),
+    "weights": lambda z, y, f, w: eh.batch_mean(z**2) + eh.batch_sum(w**2),
     "beside_a_head": lambda z, y, f, w: eh.RegressionHead().loss(y, z) * 0.5 + eh.batch_sum(z),
     "head": lambda z, y, f, w: eh.RegressionHead().loss(
         y, z, regularization_losses=[eh.batch_sum(z**2)]
@@ -89,6 +90,24 @@ def test_replicas_equal_one_device_and_build_no_ghost(name, make_step, static, t
     found = step_on_replicas(model_fn, batch, tmp_path, static)
     assert_same_step(found, step(model_of(DECLARED[name]), batch, static))
     assert len(calls) == 2
+
+
+OVER_THE_SIZE = {
+    "rows": lambda z, y, f, w: eh.batch_sum((z - y) ** 2) / tf.cast(tf.shape(z)[0], tf.float32),
+    "entries": lambda z, y, f, w: 1 / f["x"].shape.num_elements() * eh.batch_sum(z * f["x"]),
+    "head": lambda z, y, f, w: eh.RegressionHead(loss_reduction="sum").loss(y, z) / int(z.shape[0]),
+}
+
+
+@pytest.mark.parametrize("name", OVER_THE_SIZE)
+def test_a_sum_over_the_static_size_is_one_devices(name, tmp_path):
+    model_fn, batch = model_of(OVER_THE_SIZE[name]), random_batch(8)
+    expected = step(model_fn, batch, static=True)
+    assert_close(step(model_fn, batch, static=True, towers=3), expected)
+    for make_step in (with_v1, with_tape):
+        model_fn = model_of(OVER_THE_SIZE[name], make_step)
+        found = step_on_replicas(model_fn, batch, tmp_path / make_step.__name__, static=True)
+        assert_same_step(found, expected)
 
 
 def test_a_penalty_that_the_program_has_scaled_counts_once(tmp_path):

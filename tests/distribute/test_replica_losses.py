@@ -219,3 +219,12 @@ def test_a_keras_body_starts_and_trains_as_on_one_device(tmp_path):
         return np.append(*map(estimator.get_variable_value, ("last/kernel", "last/bias")))
 
     assert_close(trained("replicas", 3, graphs.mirrored()), trained("alone", 6, None))
+
+
+def test_the_regularizer_of_a_variable_counts_once(tmp_path):
+    def loss_of(z, y, f, w):
+        v1.get_variable("other", initializer=2.0, regularizer=lambda value: value * total(w**2))
+        return mean((z - y) ** 2) + v1.losses.get_regularization_loss()
+
+    found = step_on_replicas(model_of(loss_of), random_batch(6), tmp_path)
+    assert_same_step(found, step(model_of(loss_of), random_batch(6)))

@@ -7,7 +7,7 @@ import tensorflow as tf
 import estimator_heads as eh
 from estimator_heads.compat.graph_internals import control_flow_version
 from tests import graphs
-from tests.distribute.harness import model_of, random_batch, step
+from tests.distribute.harness import model_of, random_batch, step, step_on_replicas
 from tests.distribute.test_loss_merging import chosen, mean, total
 from tests.graphs import assert_close, v1
 
@@ -71,11 +71,52 @@ MIXING = {
     "centred_in_a_branch": lambda z, y, f, w: mean(
         tf.cond(total(w) > 0, lambda: z - mean(z), lambda: z) ** 2
     ),
+    "first_half": lambda z, y, f, w: mean(tf.slice(z, [0, 0], [rows(z) // 2, -1]) ** 2),
+    "masked_half": lambda z, y, f, w: mean(tf.boolean_mask(z, tf.range(rows(z)) < rows(z) // 2)),
+    "from_the_end": lambda z, y, f, w: mean(z * tf.gather(y, rows(z) - 1 - tf.range(rows(z)))),
+    "all_but_one": lambda z, y, f, w: mean(tf.gather(z, tf.range(1, rows(z))) ** 2),
+    "if_any": lambda z, y, f, w: mean(tf.where(tf.reduce_any(f["chosen"] > 0), z**2, z)),
+    "top_class": lambda z, y, f, w: mean(
+        tf.where(tf.equal(classes(y), tf.reduce_max(classes(y))), z[:, 0], 0.0)
+    ),
+    "by_group": lambda z, y, f, w: mean(
+        y * tf.gather(tf.math.unsorted_segment_sum(z, idx := tf.unique(classes(y)).idx, 2), idx)
+    ),
+    "pairs_of_two_views": lambda z, y, f, w: mean(
+        tf.nn.softplus(tf.matmul(both := tf.concat([z, y], 0), both, transpose_b=True))
+    ),
     "in_numpy": lambda z, y, f, w: mean(
         z * tf.ensure_shape(tf.numpy_function(lambda a: a - a.mean(), [y], tf.float32), y.shape)
     ),
 }
+
+
+def with_a_gradient_penalty(z, y, f, w):
+    scores = tf.tanh(tf.nn.leaky_relu(z))
+    (slopes,) = tf.gradients(scores, f["x"])
+    return mean(scores) + mean((tf.norm(slopes, axis=1) - 1) ** 2)
+
+
+def with_an_input_gradient(z, y, f, w):
+    loss = mean((z - y) ** 2)
+    return loss + total(tf.gradients(loss, f["x"])[0] ** 2)
+
+
+def ctc(z, y, f, w, reduce=mean):
+    logits = (z * f["x"])[:, :, None] * [1.0, -1.0, 0.5]
+    labels, ones = classes(y)[:, None] + 1, tf.ones_like(classes(y))
+    return reduce(tf.nn.ctc_loss(labels, logits, ones, 3 * ones, logits_time_major=False))
+
+
 APART = {
+    "gradient_penalty": with_a_gradient_penalty,
+    "input_gradient": with_an_input_gradient,
+    "size_of_any_rank": lambda z, y, f, w: total(
+        z**2 / tf.cast(tf.shape(tf.squeeze(z))[0], tf.float32)
+    ),
+    "two_views_by_index": lambda z, y, f, w: mean(
+        (both := tf.tanh(tf.concat([z, y], 0)))[: rows(z)] * both[rows(z) :]
+    ),
     "along_a_row": lambda z, y, f, w: mean(
         tf.sort(tf.cumsum(z * f["x"], 1))[:, ::-1][..., 1:] ** 2
     ),
@@ -212,3 +253,40 @@ def test_an_ordinary_network_gets_no_warning(name, static):
 def test_nor_does_it_with_v1_control_flow(name):
     with control_flow_version(v2=False):
         assert build_on_towers(NETWORKS[name], False).loss.op.name.startswith("merge")
+
+
+def test_ctc_with_dense_labels_is_outside_the_closed_set():
+    with pytest.raises(RuntimeWarning, match="ctc_loss_dense"):
+        step(model_of(ctc), random_batch(4), towers=2)
+    declared = model_of(lambda *given: ctc(*given, reduce=eh.batch_mean))
+    assert_close(step(declared, random_batch(4), towers=2), step(declared, random_batch(4)))
+
+
+def if_any_is_chosen(z, y, f, w):
+    return tf.cond(tf.reduce_any(f["chosen"] > 0), lambda: mean(chosen(z**2, f)), lambda: 0.0)
+
+
+def squared_twice(z, y, f, w):
+    return tf.while_loop(lambda i, m: i < 2, lambda i, m: (i + 1, m * m), (0, mean(z**2)))[1]
+
+
+def with_a_gradient_from_elsewhere(z, y, f, w):
+    scale = mean(z**2)
+    return tf.custom_gradient(lambda m: (tf.identity(m), lambda g: g * scale))(mean(z * y))
+
+
+@pytest.mark.parametrize(
+    "loss_of", [if_any_is_chosen, squared_twice, with_a_gradient_from_elsewhere]
+)
+def test_a_tail_that_cannot_be_copied_gets_a_warning(loss_of, tmp_path):
+    with control_flow_version(v2=False):
+        with pytest.raises(RuntimeWarning, match=r"test_row_axes.py:\d+.*gradient"):
+            step(model_of(loss_of), random_batch(8), towers=2)
+        with pytest.warns(RuntimeWarning, match=r"test_row_axes.py:\d+.*gradient"):
+            step_on_replicas(model_of(loss_of), random_batch(8), tmp_path, on_a_warning="always")
+
+
+def test_a_v1_branch_that_all_towers_take_is_exact():
+    model_fn = model_of(lambda z, y, f, w: tf.cond(total(w) > 0, lambda: mean(z**2), lambda: 0.0))
+    with control_flow_version(v2=False):
+        assert_close(step(model_fn, random_batch(7), towers=2), step(model_fn, random_batch(7)))

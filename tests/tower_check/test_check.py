@@ -89,3 +89,11 @@ def test_an_infinite_prediction_excuses_no_other_difference():
         return spec._replace(predictions={"masked": centred + np.float32([0, 0, -np.inf])})
 
     assert "masked" in str(eh.check_towers(model_fn, input_fn))
+
+
+def test_two_sets_of_rows_in_one_network_are_not_blamed():
+    def body(x, training):
+        both = tf.tanh(tf.concat([x, -x], 0))
+        return tf.cumsum(tf.split(both, 2)[0])
+
+    assert "(Cumsum)" in str(eh.check_towers(model_of(body), input_fn))

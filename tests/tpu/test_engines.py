@@ -756,3 +756,12 @@ def test_a_hand_written_loss_that_is_no_mean_gets_a_warning(tmp_path):
 
     with pytest.warns(RuntimeWarning, match=r"\(Sqrt\), built at .*test_engines.py.*batch_mean"):
         programs.estimator(model_fn, tmp_path).evaluate(programs.input_fn, steps=1)
+
+
+def test_so_does_a_sum_of_all_shards_over_the_size_of_one(tmp_path):
+    def model_fn(features, labels, mode, params):
+        errors = eh.batch_sum((programs.line(features) - labels) ** 2)
+        return eh.TPUEstimatorSpec(mode, loss=errors / params["batch_size"])
+
+    with pytest.warns(RuntimeWarning, match=r"test_engines.py.*by the size of one"):
+        programs.estimator(model_fn, tmp_path).evaluate(programs.input_fn, steps=1)
