@@ -38,6 +38,7 @@ TESTS = {
     for folder in [
         "checkpoints",
         "combinations",
+        "command",
         "compat",
         "distribute",
         "export",

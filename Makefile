@@ -27,10 +27,10 @@ FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
 # The slow tests that run whole programs, as processes.
-JOBS := tests/legacy/test_launcher.py tests/runner/test_clusters.py tests/runner/test_interruptions.py \
+JOBS := tests/command tests/runner/test_clusters.py tests/runner/test_interruptions.py \
 	tests/tpu/test_processes.py
 
-.PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-oldest test-beside-cpu test-keras-hub test-tpu lint reference bench clean
+.PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-tf1 test-oldest test-beside-cpu test-keras-hub test-tpu lint reference bench clean
 
 demo: $(DEMO)/.ready
 	@$(DEMO)/bin/python examples/demo.py
@@ -45,7 +45,7 @@ test: $(BOTH)
 	@$(SIDE_BY_SIDE) test-current test-estimator
 
 test-stacks: $(CURRENT)/.ready
-	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-beside-cpu
+	@$(SIDE_BY_SIDE) test-tf-keras test-oldest test-tf1 test-beside-cpu
 
 test-jobs: $(BOTH)
 	@$(SIDE_BY_SIDE) MARKS=slow ARGS="$(JOBS)" test-current test-estimator
@@ -58,6 +58,10 @@ test-current: $(CURRENT)/.ready
 
 test-tf-keras: $(CURRENT)/.ready
 	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) -m "tf_keras and $(MARKS)"
+
+test-tf1: $(CURRENT)/.ready
+	TF_USE_LEGACY_KERAS=1 $(CURRENT)/bin/python $(PYTEST) --tf1 tests/heads/test_conformance.py \
+		tests/models/test_canned.py
 
 ifeq ($(HAS_2_15),yes)
 test-estimator: $(ESTIMATOR)/.ready $(CURRENT)/.ready
@@ -109,7 +113,7 @@ $(DEMO)/.ready: setup.py
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
 	@$(PYTHON) -m venv $(CURRENT)
-	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,tf-keras,jax]"
+	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,original,jax]"
 	@touch $@
 
 $(ESTIMATOR)/.ready: setup.py

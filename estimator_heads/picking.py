@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from estimator_heads import compat
+from estimator_heads.shapes import known_size
 
 
 def pick(values: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
@@ -25,4 +26,4 @@ def is_at(ids: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 def beside_each_column(ids: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """The ids `[rows, 1]` and the values' column numbers `[width]`, ready to be compared."""
     dtype = tf.int32 if compat.in_xla() else tf.int64  # A TPU only emulates 64 bits.
-    return tf.cast(ids, dtype), tf.range(values.shape[1], dtype=dtype)
+    return tf.cast(ids, dtype), tf.range(known_size(values, 1), dtype=dtype)

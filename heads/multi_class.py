@@ -13,6 +13,7 @@ from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
 from estimator_heads.metrics.classes import Accuracy
 from estimator_heads.metrics.slicing import Slices
+from estimator_heads.shapes import static_size
 from estimator_heads.specs.modes import Reduction
 
 
@@ -117,7 +118,7 @@ class MultiClassHead(Classifier):
             return bool(labels.dtype.is_floating and width in (None, self.task.classes))
         if labels.shape.rank != logits.shape.rank:
             return False
-        width = labels.shape[-1]
+        width = static_size(labels, -1)
         return bool(labels.dtype.is_floating if width is None else width == self.task.classes)
 
     def training_labels(self, labels: tf.Tensor) -> tf.Tensor:

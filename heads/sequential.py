@@ -27,6 +27,7 @@ from estimator_heads.heads.core.foreign import HeadLike, as_head
 from estimator_heads.heads.core.host_metrics import SplitUpdate
 from estimator_heads.heads.core.padding import padded_to_the_mask
 from estimator_heads.heads.core.real_steps import Forwarding, RealSteps
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Features, Labels
 
 
@@ -185,4 +186,4 @@ def _with_last_axis(head: Head, logits: Logits) -> Logits:
     if head.logits_dimension != 1 or not head._reads_step_mask or isinstance(logits, Mapping):
         return logits
     tensor = tensors.as_tensor(head._owner, "logits", logits)
-    return tensor[..., None] if tensor.shape.rank == 2 and tensor.shape[1] != 1 else tensor
+    return tensor[..., None] if tensor.shape.rank == 2 and static_size(tensor, 1) != 1 else tensor

@@ -48,8 +48,8 @@ def device_name(argument: str, device: Device, owner: str = "replicate_model_fn"
     return str(spec.to_string())
 
 
-def warn_of_missing_gpus(owner: str, devices: Sequence[str]) -> None:
-    """Warns of GPUs that this machine lacks, whose ops soft placement would move in silence."""
+def warn_of_missing_gpus(owner: str, devices: Sequence[str]) -> bool:
+    """Whether it has warned of GPUs that are missing, whose ops would move in silence."""
     specs = {name: tf.DeviceSpec.from_string(name) for name in devices}
     wanted = {
         name: spec.device_index or 0
@@ -63,6 +63,7 @@ def warn_of_missing_gpus(owner: str, devices: Sequence[str]) -> None:
             f"{owner}: this machine has {count} GPUs, so the shards for {missing} can run only "
             "on other devices, by soft placement."
         )
+    return bool(missing)
 
 
 def place(op: tf.Operation, device: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph
-from estimator_heads.compat import keras_compat
+from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.model_fn import ModelFn, call_model_fn
 from estimator_heads.replicated import devices as placement
 from estimator_heads.replicated import gradients
@@ -79,6 +79,7 @@ def replicate_model_fn(
         towers = Towers(shards, aggregator, reduction, whole_batch_norm and mode == ModeKeys.TRAIN)
         with (
             tf.compat.v1.device(towers.place),
+            graph_internals.without_colocation_in_functions(),
             keras_graph.building_our_part(),
             graphs.new_ops() as built,
         ):

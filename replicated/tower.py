@@ -25,6 +25,7 @@ from estimator_heads.replicated.graph_collections import forgetting_entries
 from estimator_heads.replicated.losses import TowerCopies
 from estimator_heads.replicated.split import Shard
 from estimator_heads.replicated.variables import SharedVariables
+from estimator_heads.shapes import static_size
 from estimator_heads.specs.modes import Reduction, read_reduction
 from estimator_heads.type_aliases import Gradient
 
@@ -235,7 +236,7 @@ class Tower(replicas.Replicas):
         """The towers that are built earlier get a stand-in, which the lead then connects."""
         tensor, shards = tf.convert_to_tensor(tensor), self.towers.shards
         own, total = shards[self._index].rows, None
-        if isinstance(own, int) and tensor.shape.rank and tensor.shape[0] == own:
+        if isinstance(own, int) and tensor.shape.rank and static_size(tensor, 0) == own:
             total = sum(shard.rows for shard in shards)
         stand_in = tf.identity(_with_any_rows(tensor))
         if (by_tower := self.exchange("whole_batch", (tensor, stand_in))) is not None:

@@ -27,7 +27,14 @@ _NEEDS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--tf1", action="store_true", help="Run with TensorFlow 1's behaviour.")
+
+
 def pytest_configure(config):
+    if config.getoption("--tf1"):
+        tf.compat.v1.disable_v2_behavior()
+        tf.compat.v1.enable_eager_execution()  # The tests compute what they expect eagerly.
     for name, (_, reason) in _NEEDS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     config.addinivalue_line("markers", "slow: left to make test-slow")

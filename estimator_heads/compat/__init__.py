@@ -23,14 +23,19 @@ from tensorflow.python.ops import custom_gradient, gen_tpu_ops, gradients_util
 from tensorflow.python.tpu import tpu_function, tpu_system_metadata
 from tensorflow.python.training import checkpoint_state_pb2, training_util
 
-from estimator_heads.compat import deprecations, versions
+from estimator_heads import launch_options
+from estimator_heads.compat import deprecations, original, versions
 from estimator_heads.compat.patching import holding, replaced
 
 versions.check_installed()
 deprecations.hide_our_own()
 
 # Not `hasattr(tf, "estimator")`, which `install()` makes true everywhere.
-HAS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
+SHIPS_ESTIMATOR = versions.release_of(tf.__version__) < (2, 16)
+HAS_ESTIMATOR = SHIPS_ESTIMATOR or launch_options.of_this_process().original
+"""Whether `tf.estimator` is the real one, from which our heads and specs then inherit."""
+if HAS_ESTIMATOR and not SHIPS_ESTIMATOR:
+    original.attach()
 
 # A user's `tf.function` would otherwise rewrite all of our code that it calls, which takes seconds
 # and mangles some syntax. None of it branches on a tensor. The public switch is per function.

@@ -6,20 +6,48 @@ we called that function first: TensorFlow gives each notice once.
 """
 
 import inspect
+import itertools
 import logging
 import traceback
 
 import tensorflow as tf
 
 _PASSED_THROUGH = ("tensorflow", "tensorflow_estimator", "logging", "contextlib")
+_KEPT_ALIVE = (
+    "feature_column",
+    "Estimator",
+    "estimator",
+    "python.compat",
+    "python.saved_model",
+    "python.training",
+    "resource_variables",
+)
 
 
 def hide_our_own() -> None:
     tf.get_logger().addFilter(_is_for_the_user)
 
 
+def show_one_notice_of_what_is_kept(all_of_tf1: bool) -> None:
+    """For the launcher, whose user knows that the program is old."""
+    shown = itertools.count()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if not _is_a_notice(record):
+            return True
+        subject = record.getMessage().partition(": ")[2].partition("\n")[0]
+        is_kept = all_of_tf1 or any(words in subject for words in _KEPT_ALIVE)
+        return not is_kept or next(shown) == 0
+
+    tf.get_logger().addFilter(is_new)
+
+
+def _is_a_notice(record: logging.LogRecord) -> bool:
+    return str(record.msg).startswith("From %s") and "deprecated" in str(record.msg)
+
+
 def _is_for_the_user(record: logging.LogRecord) -> bool:
-    if not str(record.msg).startswith("From %s") or "deprecated" not in str(record.msg):
+    if not _is_a_notice(record):
         return True
     frames = traceback.walk_stack(inspect.currentframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)

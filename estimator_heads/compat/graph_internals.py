@@ -253,3 +253,13 @@ def set_device(op: tf.Operation, device: str) -> None:
     """Puts an op on a device, and frees it from the ops that it was to be colocated with."""
     op._clear_attr("_class")
     op._set_device(device)
+
+
+def without_colocation_in_functions() -> contextlib.AbstractContextManager[None]:
+    """For a block that builds one function on several devices.
+
+    When TensorFlow inlines functions, it ties together their ops that have the same name.
+    """
+    return replaced(
+        tf.__internal__.FuncGraph, "colocate_with", lambda *_, **__: contextlib.nullcontext()
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from estimator_heads import compat, graphs
+from estimator_heads.shapes import static_size
 
 # The key is a tuple because a graph exports only those collections that have string keys.
 _JOINS = ("estimator_heads", "joins of all copies' rows")
@@ -33,7 +34,7 @@ def join_by_adding(
         joined = tf.concat(tf.unstack(stack, count), 0)
     else:
         joined = tf.gather_nd(stack, tf.where(tf.sequence_mask(sizes)))
-    rows = tensor.shape[0] and tensor.shape[0] * count if sizes is None else None
+    rows = size * count if (size := static_size(tensor, 0)) and sizes is None else None
     shape = tf.TensorShape([rows]).concatenate(tensor.shape[1:])
     return mark_as_joined(tf.ensure_shape(tf.cast(joined, tensor.dtype), shape))
 

@@ -231,7 +231,7 @@ class TpuShards(Replicas):
 def spec_for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:
     """The spec of all the replicas' rows, from that of one's."""
     shape = getattr(spec, "shape", None)
-    if not shape or not shape.rank or shape[0] is None:
+    if not shape or not shape.rank or shape.as_list()[0] is None:
         return spec
     shape = [shape[0] * replicas, *shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):

@@ -17,6 +17,7 @@ from estimator_heads.distribute import row_ops
 from estimator_heads.distribute.row_counts import Count, counts_of, picks_other_sizes
 from estimator_heads.distribute.row_flow import REDUCTIONS, RowFlow
 from estimator_heads.distribute.row_ops import BY_POSITION, RULES, Holds, MixesRowsError
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Batched
 
 _MOVES_POSITIONS = {"FloorMod", "Mod", "ReverseV2", "Roll"}
@@ -66,7 +67,7 @@ class RowAxes:
         self, flow: RowFlow, batch: Sequence[Batched], batch_norm: Collection[tf.Operation]
     ) -> None:
         self._flow, self._batch_norm = flow, batch_norm
-        self._static_rows = next((x.shape[0] for x in batch if x.shape.rank), None)
+        self._static_rows = next((static_size(x, 0) for x in batch if x.shape.rank), None)
         self._rows: dict[object, Rows] = {}
         self._counts: dict[object, Count] = {}
         self._other_sizes: set[tf.Operation] = set()

@@ -16,6 +16,7 @@ from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.compat.patching import Function, holding, patch
 from estimator_heads.keras_graph import record as records
+from estimator_heads.shapes import known_size
 
 _is_asked_for = contextvars.ContextVar("reading rows", default=False)
 
@@ -50,7 +51,7 @@ def _look_up(call: Function, layer: tf.keras.layers.Embedding, inputs: object) -
 
     def rows(ids: tf.Tensor) -> tf.Tensor:
         ids = ids if ids.dtype in (tf.int32, tf.int64) else tf.cast(ids, tf.int32)
-        ids = tf.where(ids < 0, ids + table.shape[0], ids)  # Keras counts these from the end.
+        ids = tf.where(ids < 0, ids + known_size(table, 0), ids)  # Keras counts these from the end.
         return tf.cast(tf.gather(table, ids), layer.compute_dtype)
 
     return tf.ragged.map_flat_values(rows, inputs)

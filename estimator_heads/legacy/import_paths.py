@@ -16,6 +16,7 @@ _NOW_IN_HEADS_CORE = """
 MOVED = {
     **{f"heads.{name}": [f"heads.core.{name}"] for name in _NOW_IN_HEADS_CORE.split()},
     "heads.arguments": ["validation", "heads.core.arguments"],
+    "legacy.launcher": ["command.main"],
     "runner.install": ["legacy.install"],
     "runner.tpu": ["tpu.estimator", "tpu"],
     "specs.graphs": ["graphs"],
@@ -46,7 +47,11 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def provide() -> None:
-    """Makes each released path importable, and an attribute of its package as it used to be."""
+    """Makes each released path importable."""
     sys.meta_path.append(_MovedModules())
+
+
+def import_all() -> None:
+    """Makes each released path an attribute of its package, as it used to be."""
     for name in MOVED:
         importlib.import_module(f"estimator_heads.{name}")

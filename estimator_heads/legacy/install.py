@@ -1,21 +1,28 @@
 """`install()`: this library under the names that `tf.estimator` had."""
 
+import functools
 import importlib
 import sys
+import types
 
 import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.compat.patching import Function, patch
-from estimator_heads.legacy import old_modules
+from estimator_heads.legacy import old_modules, old_names
 from estimator_heads.models.dense_features import DenseFeatures
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 
-_USE_KERAS_2 = (
-    "It needs Keras 2: install tf-keras, and run the program with `estimator-heads run` or with "
-    "TF_USE_LEGACY_KERAS=1."
-)
+# Each module that had `estimator`, and its form there.
+_PLACES = {
+    "tensorflow": "v2",
+    **{
+        f"tensorflow{outer}.compat.{form}": form
+        for outer in ("", ".compat.v1", ".compat.v2")
+        for form in ("v1", "v2")
+    },
+}
 
 
 def install() -> None:
@@ -23,6 +30,7 @@ def install() -> None:
 
     It also puts back `tf.data.experimental.CheckpointInputPipelineHook`, `tf.keras.estimator` and,
     on Keras 3, `tf.keras.layers.DenseFeatures`. Call it before the code that uses those names.
+    Names that TensorFlow has moved within `tensorflow.python` return to their old places.
     Calling it again changes nothing.
 
     Example:
@@ -31,24 +39,36 @@ def install() -> None:
         estimator = tf.estimator.Estimator(model_fn)
         ```
     """
-    if compat.HAS_ESTIMATOR or "tensorflow.estimator" in sys.modules:
+    if compat.SHIPS_ESTIMATOR or "tensorflow.estimator" in sys.modules:
         return
-    forms = {"": (tf, "v2"), ".compat.v1": (tf.compat.v1, "v1"), ".compat.v2": (tf.compat.v2, "v2")}
-    for suffix, (attribute, form) in forms.items():
-        estimator = old_modules.provide(f"tensorflow{suffix}.estimator", form)
+    v1, v2 = (_estimator_module(form) for form in ("v1", "v2"))
+    for path, estimator in _PLACES.items():
+        sys.modules[f"{path}.estimator"] = module = {"v1": v1, "v2": v2}[estimator]
         # `import tensorflow.compat.v1` can make another module than the attribute `tf.compat.v1`.
-        for parent in (attribute, importlib.import_module(f"tensorflow{suffix}")):
-            parent.estimator = estimator  # type: ignore[union-attr]
+        attribute = functools.reduce(getattr, path.split(".")[1:], tf)
+        for parent in (attribute, importlib.import_module(path)):
+            parent.estimator = module  # type: ignore[union-attr]
             parent.data.experimental.CheckpointInputPipelineHook = CheckpointInputPipelineHook
-    private = old_modules.provide("tensorflow.python.estimator", "private")
-    vars(sys.modules["tensorflow.python"])["estimator"] = private
-    old_modules.provide("tensorflow_estimator", "package")
+    old_modules.restore_moved_names()
+    if compat.HAS_ESTIMATOR:
+        old_modules.link("tensorflow.python.estimator", "tensorflow_estimator.python.estimator")
+    else:
+        private = old_modules.provide("tensorflow.python.estimator", "private")
+        vars(sys.modules["tensorflow.python"])["estimator"] = private
+        old_modules.provide("tensorflow_estimator", "package")
+        for keras in (tf.keras, tf.compat.v1.keras):
+            keras.estimator = old_modules.provide("tensorflow.keras.estimator", "private.keras_lib")
     vars(tf)["__getattr__"] = _advise_tf1
-    for keras in (tf.keras, tf.compat.v1.keras):
-        keras.estimator = old_modules.provide("tensorflow.keras.estimator", "private.keras_lib")
     if keras_compat.KERAS_3:
         tf.keras.layers.DenseFeatures = DenseFeatures
         patch(type(tf.compat.v1.layers), "__getattr__", _advise_keras_2)
+        tf.keras.experimental = old_modules.provide("tensorflow.keras.experimental", "keras_2")
+
+
+def _estimator_module(form: str) -> types.ModuleType:
+    if compat.HAS_ESTIMATOR:
+        return (tf.compat.v1 if form == "v1" else tf).estimator  # type: ignore[no-any-return]
+    return old_modules.provide(old_names.PATHS[form], form)
 
 
 def _advise_tf1(name: str) -> None:
@@ -67,4 +87,4 @@ def _advise_keras_2(original: Function, module: object, name: str) -> object:
     except AttributeError as error:
         if "Keras 3" not in str(error):
             raise
-        raise AttributeError(f"{error} {_USE_KERAS_2}") from None
+        raise AttributeError(f"{error} {old_names.KERAS_2_ADVICE}") from None

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import operator
 import sys
 import types
@@ -13,7 +14,7 @@ from typing import Any
 from estimator_heads.compat import graph_internals
 from estimator_heads.legacy import old_names
 
-_SLIM_ADVICE = 'It needs tf-slim and Keras 2: pip install ".[tf-slim,tf-keras]" in this project.'
+_SLIM_ADVICE = "It needs tf-slim and Keras 2: pip install 'estimator-heads[tf-slim,tf-keras]'."
 
 
 class OldModule(types.ModuleType):
@@ -48,14 +49,8 @@ class OldModule(types.ModuleType):
         return list(self.__all__)
 
     def _advice(self, name: str) -> str:
-        for starts, advice in old_names.ADVICE.items():
-            if name.startswith(starts):
-                return advice
-        return (
-            old_names.CONTRIB_ADVICE
-            if self._key.startswith("contrib")
-            else old_names.GENERAL_ADVICE
-        )
+        found = (advice for starts, advice in old_names.ADVICE.items() if name.startswith(starts))
+        return next(found, old_names.ADVICE_BY_FAMILY[self._key.partition(".")[0]])
 
 
 @functools.cache
@@ -65,10 +60,45 @@ def module_for(key: str) -> OldModule:
 
 def provide(path: str, key: str) -> OldModule:
     """Makes a module of the table, and all below it, importable under this path."""
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.append(_FINDER)
     sys.modules[path] = module = module_for(key)
     return module
+
+
+def link(path: str, real: str) -> None:
+    """Makes a real package, and all below it, importable under another path too."""
+    sys.modules[path] = module = _Link(path, real)
+    parent, _, name = path.rpartition(".")
+    setattr(sys.modules[parent], name, module)
+
+
+class _Link(types.ModuleType):
+    """A package whose modules are another's. With an empty path, none is loaded a second time."""
+
+    def __init__(self, path: str, real: str) -> None:
+        super().__init__(path)
+        self._real, self.__path__ = real, []
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or importlib.util.find_spec(f"{self._real}.{name}") is None:
+            raise AttributeError(f"module {self._real!r} has no attribute {name!r}")
+        found = importlib.import_module(f"{self._real}.{name}")
+        is_a_package = hasattr(found, "__path__")
+        return _Link(f"{self.__name__}.{name}", found.__name__) if is_a_package else found
+
+
+@functools.cache
+def restore_moved_names() -> None:
+    """Puts back what TensorFlow has only moved within `tensorflow.python`. It replaces nothing."""
+    for path, lines in old_names.MOVED_NAMES.items():
+        names = vars(importlib.import_module(f"tensorflow.python.{path}"))
+        for source, old, new in _parsed(lines):
+            names.setdefault(old, getattr(_load(f"tensorflow.python.{source}"), new))
+    for key in old_names.MOVED_MODULES:
+        path = f"tensorflow.{key}"
+        parent, _, name = path.rpartition(".")
+        is_outermost = key.rpartition(".")[0] not in old_names.MOVED_MODULES
+        if is_outermost and importlib.util.find_spec(path) is None:
+            setattr(sys.modules[parent], name, provide(path, key))
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -81,7 +111,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         parent, _, name = fullname.rpartition(".")
-        if not isinstance(sys.modules.get(parent), OldModule):
+        if not isinstance(sys.modules.get(parent), OldModule | _Link):
             return None
         try:
             found = getattr(sys.modules[parent], name)
@@ -100,7 +130,11 @@ def _key_of(path: str) -> str | None:
 
 def _entries(key: str) -> Iterator[tuple[str, str, str]]:
     """Each name of a module: its source, its old spelling and its new."""
-    for line in old_names.MODULES[key]:
+    return _parsed(old_names.MODULES[key])
+
+
+def _parsed(lines: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    for line in lines:
         source, _, names = line.partition(":")
         for name in names.split():
             old, _, new = name.partition("=")
@@ -117,6 +151,6 @@ def _load(source: str) -> object:
 
 
 _REAL = types.SimpleNamespace(tensorflow=importlib.import_module("tensorflow"))
-_FINDER = _Finder()
+sys.meta_path.append(_Finder())
 contrib = provide("estimator_heads.contrib", "contrib")
 """What is here of `tf.contrib`, as `eh.contrib`."""

@@ -61,10 +61,82 @@ _HEADS = {
     "regression_head": "LogisticRegressionHead PoissonRegressionHead RegressionHead",
     "sequential_head": "SequentialHeadWrapper",
 }
+_EVALUATION = [
+    "tensorflow.python.training.checkpoint_utils: checkpoints_iterator wait_for_new_checkpoint",
+    "tensorflow.python.training.evaluation: StopAfterNEvalsHook=_StopAfterNEvalsHook",
+]
 # On 2.15 `tf.contrib` belongs with the real Estimator, which the program finds by its usual name.
 _IN_USE = "tensorflow.compat.v1.estimator"
 
+_WITH_PRIVATE_PATHS = "crf data distribute framework layers rnn slim tpu training"
+_TRACKING = {
+    "base": ["trackable.base: *", "trackable.base: CheckpointableBase=Trackable"],
+    "data_structures": ["trackable.data_structures: *"],
+    "graph_view": ["checkpoint.graph_view: *"],
+    "layer_utils": ["trackable.layer_utils: *"],
+    "python_state": ["trackable.python_state: *"],
+    "tracking": [f"trackable.{name}: *" for name in ("autotrackable", "resource", "asset")],
+    "util": ["checkpoint.checkpoint: *"],
+}
+_IN_PYTHON = {
+    **{f"training.{package}": [] for package in ("checkpointable", "tracking")},
+    **{
+        f"training.{package}.{name}": sources
+        for package in ("checkpointable", "tracking")
+        for name, sources in _TRACKING.items()
+    },
+    "training.checkpoint_management": ["checkpoint.checkpoint_management: *"],
+    "training.saving.checkpoint_options": ["checkpoint.checkpoint_options: *"],
+    "training.saving.functional_saver": ["checkpoint.functional_saver: *"],
+    **{
+        name: ["distribute.distribute_lib: *"]
+        for name in (
+            "distribute.distribution_strategy_context",
+            "training.distribute",
+            "training.distribution_strategy_context",
+        )
+    },
+}
+MOVED_MODULES = {
+    f"python.{name}": [f"tensorflow.python.{line}" for line in lines]
+    for name, lines in _IN_PYTHON.items()
+}
+"""The modules that have left their place in `tensorflow.python`."""
+
+MOVED_NAMES = {
+    "framework.ops": [
+        "framework.tensor: Tensor disable_tensor_equality enable_tensor_equality",
+        """framework.indexed_slices: IndexedSlices IndexedSlicesValue
+        convert_n_to_tensor_or_indexed_slices convert_to_tensor_or_indexed_slices
+        internal_convert_to_tensor_or_indexed_slices""",
+        "framework.tensor_conversion: convert_to_tensor_v2 convert_to_tensor_v2_with_dispatch",
+        "framework.tensor_conversion_registry: register_tensor_conversion_function",
+    ],
+    "ops.array_ops": ["ops.array_ops_stack: stack unstack"],
+    "ops.control_flow_ops": [
+        "ops.cond: cond cond_for_tf_v2",
+        "ops.control_flow_assert: Assert",
+        "ops.control_flow_case: case case_v2",
+        "ops.control_flow_switch_case: switch_case",
+        "ops.while_loop: while_loop while_loop_v2",
+    ],
+    "ops.functional_ops": ["ops.map_fn: map_fn"],
+    "ops.random_ops": ["ops.random_crop_ops: random_crop"],
+    "ops.variable_scope": [
+        "ops.resource_variables_toggle: disable_resource_variables enable_resource_variables",
+        "ops.variable_v1: variable=VariableV1",
+    ],
+    "ops.variables": [
+        "ops.ref_variable: RefVariable",
+        "ops.variable_v1: VariableV1 is_variable_initialized",
+    ],
+    "tpu.tpu": ["tpu.tpu_replication: outside_compilation"],
+}
+"""The names that have left a module of `tensorflow.python` for another."""
+
 MODULES: dict[str, list[str]] = {
+    **MOVED_MODULES,
+    "keras_2": [],
     "v2": [*_COMMON, f".: {_CANNED}"],
     "v1": _V1,
     **{f"{form}.{name}": found for form in ("v1", "v2") for name, found in _SUBMODULES.items()},
@@ -135,31 +207,81 @@ MODULES: dict[str, list[str]] = {
         ".models.v1_forms: DNNLinearCombinedEstimator",
         *_EXTENDERS,
         *_SUBMODULES["experimental"],
+        # The real package has more, such as SDCA and the RNN estimators.
+        *(f"tensorflow.compat.{form}.estimator.experimental: *" for form in ("v1", "v2")),
     ],
     "contrib.predictor": [".legacy.predictors: from_estimator from_saved_model"],
-    "contrib.training": [".legacy.hparams: HParams", "tensorflow.train: checkpoints_iterator"],
+    "contrib.training": [".legacy.hparams: HParams", *_EVALUATION],
     "contrib.tpu": [f"{_IN_USE}.tpu: {_TPU_NAMES}", *_TPU, "tensorflow.compat.v1.tpu: *"],
+    "contrib.crf": [
+        """.legacy.crf: crf_binary_score crf_decode crf_log_likelihood crf_log_norm
+        crf_sequence_score crf_unary_score viterbi_decode"""
+    ],
     # These are names that TensorFlow has only moved.
+    "contrib.autograph": ["tensorflow.compat.v1.autograph: *"],
+    "contrib.checkpoint": ["tensorflow.train: Checkpoint CheckpointManager"],
+    "contrib.compiler": [],
+    "contrib.compiler.jit": ["tensorflow.python.compiler.xla.jit: *"],
+    "contrib.compiler.xla": ["tensorflow.python.compiler.xla.xla: *"],
+    "contrib.distributions": ["tensorflow.compat.v1.distributions: *"],
+    "contrib.eager": [
+        "tensorflow.compat.v1: GradientTape enable_eager_execution executing_eagerly",
+        "tensorflow: Variable defun=function py_func=py_function",
+        "tensorflow.train: Checkpoint",
+    ],
+    "contrib.factorization": [f"{_IN_USE}.experimental: KMeansClustering=KMeans"],
+    "contrib.feature_column": ["tensorflow.feature_column: *"],
+    "contrib.keras": ["tensorflow.compat.v1.keras: *"],
+    "contrib.lite": ["tensorflow.compat.v1.lite: *"],
+    "contrib.losses": ["tf_slim.losses: *"],
+    "contrib.signal": ["tensorflow.signal: *"],
+    "contrib.stateless": ["tensorflow.python.ops.stateless_random_ops: *"],
+    "contrib.util": ["tensorflow: make_ndarray make_tensor_proto constant_value=get_static_value"],
     "contrib.cluster_resolver": ["tensorflow.distribute.cluster_resolver: *"],
-    "contrib.data": ["tensorflow.compat.v1.data.experimental: *"],
-    "contrib.distribute": ["tensorflow.compat.v1.distribute: *"],
+    "contrib.data": [
+        """.legacy.old_arguments: batch_and_drop_remainder padded_batch_and_drop_remainder
+        sloppy_interleave""",
+        "tensorflow.compat.v1.data.experimental: *",
+        "tensorflow.compat.v1.data: Dataset FixedLengthRecordDataset Iterator TFRecordDataset",
+        "tensorflow.compat.v1.data: TextLineDataset",
+    ],
+    "contrib.distribute": [
+        """.legacy.old_arguments: AllReduceCrossDeviceOps=all_reduce_cross_device_ops
+        AllReduceCrossTowerOps=all_reduce_cross_device_ops MirroredStrategy=mirrored_strategy
+        CollectiveAllReduceStrategy=collective_all_reduce_strategy
+        ParameterServerStrategy=parameter_server_strategy""",
+        """tensorflow.compat.v1.distribute: * DistributionStrategy=Strategy
+        ReductionToOneDeviceCrossDeviceOps=ReductionToOneDevice
+        ReductionToOneDeviceCrossTowerOps=ReductionToOneDevice
+        get_distribution_strategy=get_strategy get_tower_context=get_replica_context
+        has_distribution_strategy=has_strategy""",
+    ],
     "contrib.lookup": [
         """tensorflow.python.ops.lookup_ops: HashTable KeyValueTensorInitializer MutableHashTable
         TextFileInitializer index_table_from_file index_table_from_tensor
-        index_to_string_table_from_file index_to_string_table_from_tensor"""
+        index_to_string_table_from_file index_to_string_table_from_tensor FastHashSpec HasherSpec
+        IdTableWithHashBuckets StrongHashSpec TextFileIdTableInitializer TextFileIndex
+        TextFileStringTableInitializer MutableDenseHashTable=DenseHashTable"""
     ],
     "contrib.rnn": [
+        """.legacy.fused_lstm: LSTMBlockCell=lstm_block_cell LSTMBlockFusedCell
+        TimeReversedFusedRNN""",
         "tensorflow.compat.v1.nn.rnn_cell: *",
-        "tensorflow.compat.v1.nn: static_bidirectional_rnn static_rnn",
+        "tensorflow.compat.v1.nn: static_bidirectional_rnn static_rnn static_state_saving_rnn",
     ],
     "contrib.summary": [
         """tensorflow.python.ops.summary_ops_v2: all_summary_ops=all_v2_summary_ops
         always_record_summaries audio create_file_writer flush generic histogram image
         never_record_summaries record_summaries_every_n_global_steps scalar
-        should_record_summaries summary_writer_initializer_op"""
+        should_record_summaries summary_writer_initializer_op SummaryWriter create_noop_writer
+        create_summary_file_writer=create_file_writer eval_dir graph=graph_v1 import_event
+        initialize"""
     ],
     "contrib.framework": [
-        "tensorflow: nest sort argsort is_tensor",
+        "tensorflow: CriticalSection nest sort argsort is_tensor",
+        "tensorflow.python.framework.ops: get_name_scope prepend_name_scope strip_name_scope",
+        "tensorflow.python.framework.smart_cond: smart_case smart_cond smart_constant_value",
+        "tensorflow.python.util.deprecation: deprecated deprecated_arg_values deprecated_args",
         """tensorflow.compat.v1.train: create_global_step get_global_step get_or_create_global_step
         init_from_checkpoint list_variables load_checkpoint load_variable""",
         "tf_slim: *",
@@ -170,23 +292,45 @@ MODULES: dict[str, list[str]] = {
     "contrib.slim": ["tf_slim: *"],
     "contrib.slim.nets": ["tf_slim.nets: *"],
     # These are the private paths within `tf.contrib` that programs import.
-    **{f"contrib.{name}.python": [] for name in ("layers", "tpu", "training")},
+    **{f"contrib.{name}.python": [] for name in _WITH_PRIVATE_PATHS.split()},
     "contrib.layers.python.layers": ["tf_slim.layers: *", "tf_slim: *"],
     "contrib.training.python.training": [],
     "contrib.training.python.training.hparam": [".legacy.hparams: HParams"],
+    "contrib.training.python.training.evaluation": _EVALUATION,
     "contrib.tpu.python.tpu": [],
+    "contrib.tpu.python.ops": [],
+    "contrib.tpu.python.ops.tpu_ops": ["tensorflow.python.tpu.ops.tpu_ops: *"],
+    **{
+        f"contrib.tpu.python.tpu.{name}": [f"tensorflow.python.tpu.{name}: *"]
+        for name in ("bfloat16", "device_assignment", "tpu", "tpu_feed", "tpu_function")
+    },
+    "contrib.crf.python.ops": [],
+    "contrib.data.python.ops": [],
+    "contrib.framework.python.ops": ["tf_slim.ops: *", "tf_slim: *"],
+    "contrib.slim.python.slim": ["tf_slim: *"],
+    "contrib.rnn.python.ops": [],
 }
 
 PATHS = {
     "contrib": "estimator_heads.contrib",
     "package": "tensorflow_estimator",
+    "keras_2": "tensorflow.keras.experimental",
     "private": "tensorflow.python.estimator",
+    "python": "tensorflow.python",
     "v1": "tensorflow.compat.v1.estimator",
     "v2": "tensorflow.estimator",
 }
 """What each family of the table calls itself."""
 
 LINKS = {
+    "contrib.crf.python.ops.crf": "contrib.crf",
+    "contrib.distribute.python.mirrored_strategy": "contrib.distribute",
+    "contrib.rnn.python.ops.lstm_ops": "contrib.rnn",
+    "contrib.slim.python.slim.nets": "contrib.slim.nets",
+    **{
+        f"contrib.data.python.ops.{name}": "contrib.data"
+        for name in ("batching", "grouping", "interleave_ops", "shuffle_ops")
+    },
     "package.estimator": "v2",
     "package.python.estimator": "private",
     **{
@@ -196,18 +340,38 @@ LINKS = {
 }
 """The submodules that are other modules of the table."""
 
-GENERAL_ADVICE = (
-    "TensorFlow 2.15 has the whole of tf.estimator; docs/migration.md lists what is here."
+KERAS_2_ADVICE = (
+    "It needs Keras 2: install tf-keras, and run the program with `estimator-heads run` or with "
+    "TF_USE_LEGACY_KERAS=1."
 )
+_ORIGINAL = "`estimator-heads run --original` has it"
+
 ADVICE = {
     ("BoostedTrees", "boosted_trees"): "Use TensorFlow Decision Forests, or a DNNClassifier.",
-    ("LinearSDCA",): 'Give the linear model optimizer="Ftrl".',
-    ("KMeans",): "Use scikit-learn's MiniBatchKMeans.",
-    ("RNN",): "Write a model_fn with a Keras RNN, and end it in a head or SequentialHeadWrapper.",
+    ("LinearSDCA",): f'Give the linear model optimizer="Ftrl". Or {_ORIGINAL}.',
+    ("KMeans",): f"Use scikit-learn's MiniBatchKMeans. Or {_ORIGINAL}.",
+    ("RNNClassifier", "RNNEstimator"): f"Write a model_fn with a Keras RNN. Or {_ORIGINAL}.",
+    ("SequenceFeatures",): KERAS_2_ADVICE,
+    ("Experiment", "learn_runner"): "Use tf.estimator.train_and_evaluate.",
+    ("cudnn_rnn",): "Use Keras's LSTM or GRU, which choose cuDNN by themselves.",
+    ("seq2seq", "legacy_seq2seq"): "Write the decoder as a loop over a Keras RNN cell.",
+    ("opt",): "Use a Keras optimizer, which has weight decay and moving averages.",
+    ("image",): "Use tf.image, or Keras's image layers.",
+    ("quantize", "model_pruning"): "Use the TensorFlow Model Optimization Toolkit.",
+    ("tensorrt",): "Convert the export with TensorRT's own tools.",
 }
 """What to use for a name that is missing, by how the name starts."""
 
-CONTRIB_ADVICE = (
-    "Only tf.contrib's estimator, tpu, training and predictor names are here, with those that "
-    "TensorFlow has moved and tf-slim's layers. Other names need another source."
-)
+ADVICE_BY_FAMILY = {
+    **dict.fromkeys(
+        ("package", "private", "v1", "v2"), f"If the real package has it, then {_ORIGINAL}."
+    ),
+    "contrib": (
+        "Only tf.contrib's estimator, tpu, training, predictor and crf names are here, with those "
+        "that TensorFlow has moved and tf-slim's layers. Rewrite this part with tf.estimator, "
+        "tf.data or Keras."
+    ),
+    "keras_2": KERAS_2_ADVICE,
+    "python": "TensorFlow has deleted this private name. Use its public API.",
+}
+"""The advice for any other."""

@@ -5,6 +5,7 @@ import types
 
 import tensorflow as tf
 
+from estimator_heads import compat
 from estimator_heads.compat import graph_internals
 from estimator_heads.legacy import old_modules
 
@@ -39,5 +40,5 @@ def pretend() -> None:
         ):
             sys.modules[f"tensorflow.{name}"] = value
     old_modules.provide("tensorflow.contrib", "contrib")
-    if isinstance(tf.compat.v1.estimator, old_modules.OldModule):
-        old_modules.provide("tensorflow.estimator", "v1")
+    if not compat.SHIPS_ESTIMATOR:
+        sys.modules["tensorflow.estimator"] = tf.compat.v1.estimator

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from estimator_heads import compat, placement
 from estimator_heads.metrics.layout import Layout, Packed
+from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import TensorLike
 
 _GraphKeys = tf.compat.v1.GraphKeys
@@ -71,7 +72,7 @@ class Accumulator:
 
     def _add_dense(self, totals: tf.Tensor) -> tf.Operation | None:
         """Adds to the start of the vector, and leaves any histogram behind it untouched."""
-        count, handle = totals.shape[0], self.variable.handle
+        count, handle = known_size(totals, 0), self.variable.handle
         if count == self.layout.size:
             return tf.raw_ops.AssignAddVariableOp(resource=handle, value=totals)
         if not compat.in_xla():  # Reading a slice would copy the whole vector.
@@ -107,7 +108,7 @@ class Accumulator:
         addend = -error
         if sums.dense is not None:
             dense = _total(sums.dense, tf.float32)
-            addend += tf.pad(dense, [[0, self.layout.size - dense.shape[0]]])
+            addend += tf.pad(dense, [[0, self.layout.size - known_size(dense, 0)]])
         if sums.cells is not None:
             addend += tf.math.unsorted_segment_sum(sums.values, sums.cells, self.layout.size)
         new_total = total + addend

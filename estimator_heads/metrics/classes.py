@@ -10,6 +10,7 @@ from estimator_heads.metrics.base import Counts, Metric, Result, Sums, Totals, r
 from estimator_heads.metrics.batch import Batch, Kind, Task
 from estimator_heads.metrics.means import WeightedMean
 from estimator_heads.picking import beside_each_column, pick
+from estimator_heads.shapes import static_size
 
 # At this limit a confusion matrix takes 32 MB, and a key for each class is already hard to read.
 _MOST_CLASSES = 2048
@@ -32,7 +33,7 @@ def correctness(batch: Batch) -> tf.Tensor:
 
 def _class_scores(batch: Batch) -> tf.Tensor:
     """Scores that rank the classes. Logits are the cheaper, but an ordinal head has one too few."""
-    has_a_logit_each = batch.logits.shape[1] == batch.task.classes
+    has_a_logit_each = static_size(batch.logits, 1) == batch.task.classes
     return batch.logits if has_a_logit_each else batch.predictions
 
 

@@ -12,6 +12,7 @@ from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
 from estimator_heads.metrics.histogram import Binning, every_column, histogram, logit_edges
+from estimator_heads.shapes import known_size
 
 ROC, PRECISION_RECALL = "curves/roc", "curves/precision_recall"
 CALIBRATION, BY_THRESHOLD = "curves/calibration", "curves/by_threshold"
@@ -97,7 +98,7 @@ class _Above:
 
     def __init__(self, negatives: tf.Tensor, positives: tf.Tensor) -> None:
         self.dtype = negatives.dtype.as_numpy_dtype
-        self.edges = logit_edges(negatives.shape[1])[::-1]
+        self.edges = logit_edges(known_size(negatives, 1))[::-1]
         self.thresholds = _sigmoid(self.edges)
         centres = _sigmoid((self.edges[1:] + self.edges[:-1]) / 2)[::-1]
         self.negatives, self.positives, self.probabilities = (

@@ -187,7 +187,7 @@ class MetricLayout:
             tf.TensorShape(value.shape).is_fully_defined()
         ):
             raise ValueError(f"a metric's sums must be tensors of fixed shape, got {value!r}")
-        return tuple(value.shape)
+        return tuple(map(int, value.shape))
 
 
 _layouts: weakref.WeakValueDictionary[Any, MetricLayout] = weakref.WeakValueDictionary()

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch
+from estimator_heads.shapes import static_size
 
 
 class WeightedMean(Metric):
@@ -22,7 +23,9 @@ class RowCount(Metric):
 
     def sums(self, batch: Batch) -> Sums:
         weights = batch.weights
-        heaviest = weights if weights.shape[1] == 1 else tf.reduce_max(weights, 1, keepdims=True)
+        heaviest = (
+            weights if static_size(weights, 1) == 1 else tf.reduce_max(weights, 1, keepdims=True)
+        )
         return {"rows": batch.sum(tf.sign(heaviest))}
 
     def result(self, sums: Totals) -> Result:

@@ -19,6 +19,7 @@ from estimator_heads.metrics.batch import Batch
 from estimator_heads.metrics.layout import MetricLayout, Packed, concatenate, flat
 from estimator_heads.metrics.means import RowCount
 from estimator_heads.metrics.slicing import Slicing
+from estimator_heads.shapes import static_size
 
 _MOST_MEGABYTES = 256
 
@@ -125,7 +126,7 @@ class _RowByRow(Batch):
     """A batch whose sums stay `[rows, size]`, as if each row were a batch of its own."""
 
     def sum(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
-        is_done = axis == 0 or values.shape[1] == 1
+        is_done = axis == 0 or static_size(values, 1) == 1
         return values if is_done else tf.reduce_sum(values, 1, keepdims=True)
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_heads import validation
 from estimator_heads.compat import feature_columns
 from estimator_heads.compat.feature_columns import Column
+from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import Features
 
 Initializer: TypeAlias = Callable[..., tf.Tensor]
@@ -107,11 +108,11 @@ class ColumnReader:
         indices, ids, weights, size = self._ids(column, drops_zero_weights=combiner != "sum")
         rows = tf.nn.embedding_lookup(table, ids, max_norm)
         if self._has_one_id_at_most(column):  # Nothing is combined, and the gradient is one op.
-            placed = tf.scatter_nd(indices[:, None], rows, [size, table.shape[1]])
-            return tf.ensure_shape(placed, [None, table.shape[1]])
+            placed = tf.scatter_nd(indices[:, None], rows, [size, known_size(table, 1)])
+            return tf.ensure_shape(placed, [None, known_size(table, 1)])
         rows = rows if weights is None else rows * weights[:, None]
         total = tf.math.unsorted_segment_sum(rows, indices, size)
-        total.set_shape([None, table.shape[1]])
+        total.set_shape([None, known_size(table, 1)])
         if combiner == "sum":
             return total
         weights = tf.ones_like(ids, total.dtype) if weights is None else weights

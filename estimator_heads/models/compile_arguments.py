@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads.compat import keras_compat
+from estimator_heads.shapes import static_size
 
 
 def for_this_graph(
@@ -58,8 +59,12 @@ def _new_metric(entry: Any) -> object:
 
 
 def _cross_entropy(labels: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
-    is_sparse = labels.shape.rank < shares.shape.rank or labels.shape[-1] == 1
+    is_sparse = labels.shape.rank < shares.shape.rank or static_size(labels, -1) == 1
     kind = (
-        "binary" if shares.shape[-1] == 1 else "sparse_categorical" if is_sparse else "categorical"
+        "binary"
+        if static_size(shares, -1) == 1
+        else "sparse_categorical"
+        if is_sparse
+        else "categorical"
     )
     return tf.keras.losses.get(f"{kind}_crossentropy")(labels, shares)

@@ -12,6 +12,7 @@ from estimator_heads.compat import feature_columns
 from estimator_heads.compat.feature_columns import Column
 from estimator_heads.distribute import replicas
 from estimator_heads.models import columns
+from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import Features
 
 _v1 = tf.compat.v1
@@ -148,19 +149,19 @@ def _get_variable(
 
 
 def _dense(x: tf.Tensor, width: int) -> tf.Tensor:
-    kernel = _get_variable("kernel", [x.shape[1], width], _v1.glorot_uniform_initializer())
+    kernel = _get_variable("kernel", [known_size(x, 1), width], _v1.glorot_uniform_initializer())
     bias = _get_variable("bias", [width], tf.zeros_initializer())
     return tf.nn.bias_add(tf.matmul(x, kernel), bias)
 
 
 def _batch_norm(x: tf.Tensor, training: bool) -> tf.Tensor:
     """Keras's layer would have other variable names on Keras 3, and could not be partitioned."""
-    vector = functools.partial(_get_variable, shape=[x.shape[1]])
+    vector = functools.partial(_get_variable, shape=[known_size(x, 1)])
     ones, zeros = tf.ones_initializer(), tf.zeros_initializer()
     scale, offset = vector("gamma", initializer=ones), vector("beta", initializer=zeros)
     moving = [
-        _moving_statistic("moving_mean", x.shape[1], zeros),
-        _moving_statistic("moving_variance", x.shape[1], ones),
+        _moving_statistic("moving_mean", known_size(x, 1), zeros),
+        _moving_statistic("moving_variance", known_size(x, 1), ones),
     ]
     moments = moving
     if training:
@@ -190,7 +191,7 @@ def _moving_statistic(name: str, width: int, start: columns.Initializer) -> tf.V
 
 def _summarize_linear(tables: Sequence[tf.Variable], bias: tf.Tensor) -> None:
     _v1.summary.scalar("fraction_of_zero_weights", _share_of_zeros(tables))
-    if bias.shape[0] == 1:
+    if known_size(bias, 0) == 1:
         _v1.summary.scalar("bias", bias[0])
     else:
         _v1.summary.histogram("bias", bias)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_heads import validation
 from estimator_heads.compat import keras_compat, keras_optimizers
 from estimator_heads.compat.patching import Function, replaced
+from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import Gradient, GradientPairs, Optimizer, Variable
 
 _LARGE_TABLE = 4_000_000  # A pass over this many numbers takes longer than a small model's step.
@@ -49,7 +50,7 @@ def warn_of_dense_updates(optimizer: Optimizer, pairs: GradientPairs) -> None:
         is_large = isinstance(gradient, tf.IndexedSlices) and size >= _LARGE_TABLE
         if is_large and (cause := _why_every_row(optimizer, variable)):
             validation.warn(
-                f"Each step will update all {variable.shape[0]:,} rows of "
+                f"Each step will update all {known_size(variable, 0):,} rows of "
                 f"{keras_compat.variable_name(variable)!r}, because of {cause}. That is slow. "
                 "Plain SGD and Adagrad update only the rows that were looked up; a dict of "
                 "optimizers can give one of them to the table alone."

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from estimator_heads import compat, gpus, validation
+from estimator_heads import compat, gpus, graphs, validation
 from estimator_heads.checkpoints import finding
 from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.checkpoints.series import Series
@@ -103,7 +103,18 @@ def scaffold_for(scaffold: Scaffold, config: RunConfig) -> Scaffold:
             save_relative_paths=True,
         )
         tf.compat.v1.add_to_collection(tf.compat.v1.GraphKeys.SAVERS, saver)
-    return _train.Scaffold(copy_from_scaffold=scaffold)
+    return with_local_variables(scaffold)
+
+
+def with_local_variables(scaffold: Scaffold) -> Scaffold:
+    """A copy that also initializes the local variables that its own `local_init_op` leaves out."""
+    if (own := scaffold.local_init_op) is None:
+        return _train.Scaffold(copy_from_scaffold=scaffold)
+    ops = graphs.ancestors(graphs.ops_of(own))
+    written = {variable for op in ops for variable in graphs.written_variables(op)}
+    others = [each for each in tf.compat.v1.local_variables() if each.op not in written]
+    complete = tf.group(own, tf.compat.v1.variables_initializer(others))
+    return _train.Scaffold(local_init_op=complete, copy_from_scaffold=scaffold)
 
 
 class TrainingSessions(_train.SessionCreator):  # type: ignore[misc, name-defined]
@@ -179,4 +190,5 @@ def reading_sessions(
 ) -> RestoringSessions:
     """Makes the session that evaluates or predicts."""
     target = _target(config, config.evaluation_master)
+    scaffold = with_local_variables(scaffold)
     return RestoringSessions(scaffold, target, session_config(config), checkpoint, fallback)

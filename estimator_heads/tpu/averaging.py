@@ -12,6 +12,7 @@ from estimator_heads.distribute import cross_shard, joining
 from estimator_heads.distribute.row_flow import SIZES, SUMS, RowFlow
 from estimator_heads.distribute.terms import is_a_mean, sums_over_a_static_size, terms
 from estimator_heads.distribute.twins import DIVISIONS
+from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import Batched
 
 
@@ -43,5 +44,5 @@ def sums_over_a_shards_size(loss: tf.Tensor, batch: Sequence[Batched]) -> Iterat
     """The ops that divide a `batch_sum` or a head's sum by what may be one shard's size."""
     ops = graphs.in_data_order(loss.op)
     after_a_sum = graphs.descendants(filter(cross_shard.gives_a_sum, ops))
-    rows = next((tensor.shape[0] for tensor in batch if tensor.shape.rank), 0)
+    rows = next((known_size(tensor, 0) for tensor in batch if tensor.shape.rank), 0)
     return sums_over_a_static_size((op for op in ops if op in after_a_sum), rows)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_heads.runner import inputs
 from estimator_heads.runner.inputs import Source
 from estimator_heads.runner.processes import Processes
+from estimator_heads.shapes import known_size, static_size
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.tpu.config import InputPipelineConfig, TPUConfig
 from estimator_heads.type_aliases import Features, Hook, Labels
@@ -192,7 +193,7 @@ class Feeding:
 
     def _split(self, batch: Batch) -> list[Batch]:
         def split(tensor: tf.Tensor, axis: int) -> list[tf.Tensor]:
-            if tensor.shape.rank <= axis or tensor.shape[axis] % self.own_shards:
+            if tensor.shape.rank <= axis or known_size(tensor, axis) % self.own_shards:
                 raise ValueError(
                     f"TPUEstimator: axis {axis} of each input must split into {self.own_shards} "
                     f"shards, got the shape {tensor.shape}."
@@ -236,7 +237,7 @@ def _padded(batch: Batch, size: int, axes: Sequence[int]) -> Batch:
     """Fills a short batch with zeros, along each tensor's axis of rows."""
 
     def pad(tensor: tf.Tensor, axis: int) -> tf.Tensor:
-        if (tensor.shape.rank or 0) <= axis or (tensor.shape[axis] or 0) > size:
+        if (tensor.shape.rank or 0) <= axis or (static_size(tensor, axis) or 0) > size:
             raise ValueError(
                 f"TPUEstimator: to predict, each feature must have up to {size} rows along axis "
                 f"{axis}, got the shape {tensor.shape}."

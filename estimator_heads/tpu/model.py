@@ -19,6 +19,7 @@ from estimator_heads.hooks import RunWithEachStep
 from estimator_heads.replicated.devices import HOST
 from estimator_heads.runner.inputs import Source
 from estimator_heads.runner.models import Model
+from estimator_heads.shapes import known_size, static_size
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.specs.tpu_spec import TPUEstimatorSpec
@@ -130,10 +131,10 @@ def _evaluation(shard: Shard, sent: ByShard) -> EstimatorSpec:
 
 def _prediction(shard: Shard, sent: ByShard, batches: Sequence[Batch]) -> EstimatorSpec:
     is_real = tf.concat([batch.is_real for batch in batches], 0)
-    rows = is_real.shape[0] // len(batches)
+    rows = known_size(is_real, 0) // len(batches)
 
     def without_padding(tensor: tf.Tensor) -> tf.Tensor:
-        if tensor.shape[0] != rows:
+        if static_size(tensor, 0) != rows:
             raise ValueError(
                 "TPUEstimator: to drop the padding, each prediction needs a row for each of the "
                 f"shard's {rows} examples, got the shape {tensor.shape}."

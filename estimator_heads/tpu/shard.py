@@ -8,6 +8,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from estimator_heads import graphs, keras_graph, validation
+from estimator_heads.shapes import static_size
 from estimator_heads.specs.estimator_spec import EstimatorSpec
 from estimator_heads.specs.modes import ModeKeys
 from estimator_heads.specs.tpu_spec import HostCall, TPUEstimatorSpec, call_on_the_host
@@ -124,7 +125,7 @@ def _outputs(spec: EstimatorSpec) -> list[tf.Tensor]:
         return [spec.loss]
     named = spec.predictions if isinstance(spec.predictions, Mapping) else {"": spec.predictions}
     for key, tensor in named.items():
-        if not (isinstance(tensor, tf.Tensor) and tensor.shape.rank and tensor.shape[0]):
+        if not (isinstance(tensor, tf.Tensor) and tensor.shape.rank and static_size(tensor, 0)):
             raise ValueError(
                 "TPUEstimator: predictions must be dense, with a fixed number of rows, got "
                 f"{key!r} of shape {tensor.shape}."

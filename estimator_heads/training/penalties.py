@@ -11,6 +11,7 @@ from estimator_heads.compat.patching import replaced
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.distribute.loss_merging import REMEDY, Facts, LossMerger
 from estimator_heads.heads.core.aliases import Logits
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Features
 
 
@@ -34,7 +35,7 @@ def logits_and_penalties(
     penalties = [tf.cast(penalty, tf.float32) for penalty in model.losses]
     batch = [leaf for leaf in tf.nest.flatten(given) if tf.is_tensor(leaf)]
     first = tf.nest.flatten(logits)[0]
-    copies = _Copies(first.shape[0] or tf.shape(first)[0])
+    copies = _Copies(static_size(first, 0) or tf.shape(first)[0])
     if tf.executing_eagerly():
         return logits, [copies.mean_by_rows(penalty) for penalty in penalties] or None
     ghost = functools.cache(lambda: _for_the_whole_batch(model, given, training, copy.count))

@@ -12,6 +12,7 @@ from estimator_heads.heads.core import tensors
 from estimator_heads.heads.core.batches import Inputs
 from estimator_heads.heads.core.checks import Checks, as_value_errors
 from estimator_heads.heads.core.weights import require_valid_weights
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Labels
 
 PADDING = -1.0
@@ -37,7 +38,7 @@ def as_lists(owner: str, argument: str, value: Labels) -> Lists:
     # A column of a DataFrame holds its lists as objects.
     if isinstance(value, list | tuple) or str(getattr(value, "dtype", "")) == "object":
         rows = [tensors.as_floats(owner, argument, row) for row in cast(Iterable[Labels], value)]
-        if all(row.shape.rank for row in rows) and len({row.shape[0] for row in rows}) > 1:
+        if all(row.shape.rank for row in rows) and len({static_size(row, 0) for row in rows}) > 1:
             return tf.RaggedTensor.from_row_lengths(tf.concat(rows, 0), [len(row) for row in rows])
     return tensors.as_floats(owner, argument, value)
 

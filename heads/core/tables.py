@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.heads.core import tensors
+from estimator_heads.shapes import static_size
 
 _T = TypeVar("_T")
 
@@ -73,7 +74,7 @@ def _stacked(
 
 
 def _with_last_axis(column: tf.Tensor) -> tf.Tensor:
-    has_one = (column.shape.rank or 0) > 1 and column.shape[-1] == 1
+    has_one = (column.shape.rank or 0) > 1 and static_size(column, -1) == 1
     return column if has_one else column[..., None]
 
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from estimator_heads import compat
 from estimator_heads.heads.core.aliases import Logits
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Labels
 
 _HIGHEST_RANK = 16
@@ -44,9 +45,11 @@ def read_logits(logits: Logits, dimension: int, checks: Checks) -> tf.Tensor:
     """The logits as float32 `[batch, ..., dimension]`. Any other shape is an error."""
     logits = as_floats(checks.owner, "logits", logits)
     shape, expected = logits.shape, f"logits must have shape [batch, ..., {dimension}], got"
-    if shape.rank is not None and (shape.rank < 2 or shape[-1] not in (None, dimension)):
+    if shape.rank is not None and (
+        shape.rank < 2 or static_size(logits, -1) not in (None, dimension)
+    ):
         raise checks.error(f"{expected} {shape.as_list()}")
-    if shape.rank is not None and shape[-1] is not None:
+    if shape.rank is not None and static_size(logits, -1) is not None:
         return logits
     actual = tf.shape(logits)
     last = tf.concat([[-1], actual[1:]], 0)[-1]  # It is -1 if there are fewer than two axes.
@@ -57,20 +60,20 @@ def read_logits(logits: Logits, dimension: int, checks: Checks) -> tf.Tensor:
 
 def as_rows(tensor: tf.Tensor, width: int) -> tf.Tensor:
     """`[rows, width]`, with all leading axes merged into one."""
-    is_flat = tensor.shape.rank == 2 and tensor.shape[1] == width
+    is_flat = tensor.shape.rank == 2 and static_size(tensor, 1) == width
     return tensor if is_flat else tf.reshape(tensor, [-1, width])
 
 
 def row_count(matrix: tf.Tensor) -> tf.Tensor:
     """The number of rows. A single column takes one op to count, and indexing a shape five."""
-    return tf.size(matrix) if matrix.shape[1] == 1 else tf.shape(matrix)[0]
+    return tf.size(matrix) if static_size(matrix, 1) == 1 else tf.shape(matrix)[0]
 
 
 def shaped_like(rows: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Undoes `as_rows`."""
     if logits.shape.rank == 2:
         return rows
-    return tf.reshape(rows, tf.concat([tf.shape(logits)[:-1], [rows.shape[1]]], 0))
+    return tf.reshape(rows, tf.concat([tf.shape(logits)[:-1], [static_size(rows, 1)]], 0))
 
 
 def aligned(
@@ -90,7 +93,7 @@ def aligned(
     if shape.is_fully_defined() and lead.is_fully_defined():
         return as_rows(tensor, width or 1)
     actual, whole = tf.shape(tensor), tf.shape(logits)
-    if width is not None and shape.rank == logits.shape.rank == 2 and shape[1] is not None:
+    if width is not None and shape.rank == logits.shape.rank == 2 and static_size(tensor, 1):
         fits = tf.equal(row_count(tensor), row_count(logits))
     else:
         candidates = [tf.concat([whole[:-1], [option]], 0) for option in widths]
@@ -107,7 +110,7 @@ def aligned(
 def _static_width(shape: tf.TensorShape, lead: tf.TensorShape) -> int | None:
     if shape.rank is None or lead.rank is None:
         return None
-    return 1 if shape.rank == lead.rank else shape[-1]
+    return 1 if shape.rank == lead.rank else shape.as_list()[-1]
 
 
 def is_one_of(shape: tf.Tensor, candidates: Sequence[tf.Tensor]) -> tf.Tensor:

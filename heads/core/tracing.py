@@ -51,4 +51,6 @@ class Traces:
 
 def _any_batch(shape: tf.TensorShape, logits_rank: int) -> tuple[int | None, ...]:
     """The shape, with `None` for each of the axes that the logits have before their last."""
-    return tuple(None if axis < logits_rank - 1 else size for axis, size in enumerate(shape))
+    return tuple(
+        None if axis < logits_rank - 1 else size for axis, size in enumerate(shape.as_list())
+    )

@@ -9,6 +9,7 @@ import tensorflow as tf
 from estimator_heads.heads.core import tables, tensors
 from estimator_heads.heads.core.aliases import WeightColumn
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.shapes import static_size
 from estimator_heads.type_aliases import Features
 
 SAMPLE_WEIGHT = "estimator_heads/sample_weight"
@@ -121,7 +122,7 @@ def combined(
 def _product(rows: Sequence[tf.Tensor], width: int) -> tf.Tensor:
     # The last factor goes first, so that where it is 0 the others may hold even NaN.
     product = functools.reduce(lambda x, y: tf.math.multiply_no_nan(y, x), reversed(rows))
-    return product if product.shape[1] == width else tf.tile(product, [1, width])
+    return product if static_size(product, 1) == width else tf.tile(product, [1, width])
 
 
 def require_valid_weights(weights: tf.Tensor, checks: Checks) -> None:

@@ -19,17 +19,19 @@ from tests.runner.test_run_config import join
 
 contrib = eh.contrib
 LOGITS, LABELS, WEIGHTS = [[1.0], [3.0]], [[0.0], [1.0]], {"w": [2.0, 0.5]}
+# These need Keras 2, and the real Estimator. The tests of the launcher use them.
+NEED_MORE = {"contrib.rnn", "contrib.factorization"}
 
 
 def test_every_name_in_the_table_is_found():
-    modules = map(old_modules.module_for, old_names.MODULES.keys() - {"contrib.rnn"})
+    modules = map(old_modules.module_for, old_names.MODULES.keys() - NEED_MORE)
     missing = [
         (module, name) for module in modules for name in dir(module) if not hasattr(module, name)
     ]
     assert missing == []
     assert contrib.data.map_and_batch is v1.data.experimental.map_and_batch
-    with pytest.raises(AttributeError, match=r"no crf\. Only tf\.contrib's"):
-        _ = contrib.crf
+    with pytest.raises(AttributeError, match=r"no kfac\. Only tf\.contrib's"):
+        _ = contrib.kfac
     with pytest.raises(ImportError, match=r"no RNNClassifier\. Write a model_fn"):
         from estimator_heads.contrib.estimator import RNNClassifier  # noqa: F401
 
@@ -184,3 +186,33 @@ def test_a_data_frame_is_an_input():
         eh.pandas_input_fn(frame, frame["x"][::-1], shuffle=False)
     with pytest.raises(ValueError, match=r"x\['word'\] must be text throughout"):
         eh.pandas_input_fn(frame.assign(word=["a", None]), shuffle=False)
+
+
+def test_batches_drop_their_remainder():
+    rows, data = tf.data.Dataset.range(5), contrib.data
+    assert len(list(rows.apply(data.batch_and_drop_remainder(2)))) == 2
+    padded = rows.map(tf.range).apply(data.padded_batch_and_drop_remainder(3, [None]))
+    assert [each.numpy().tolist() for each in padded] == [[[0, 0], [0, 0], [0, 1]]]
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_mirrored_strategy_takes_a_number_of_gpus(count, tmp_path):
+    with tf.Graph().as_default():
+        strategy = contrib.distribute.MirroredStrategy(num_gpus=count)
+    assert strategy.num_replicas_in_sync == (count or 1)
+    estimator = eh.Estimator(line_model, tmp_path, eh.RunConfig(train_distribute=strategy))
+    found = estimator.train(line_input(2), steps=1).evaluate(line_input(1))
+    assert found["loss"] == pytest.approx(line_loss(1))
+    with pytest.raises(ValueError, match="one of devices, num_gpus"):
+        contrib.distribute.MirroredStrategy(["/cpu:0"], num_gpus=count)
+
+
+def test_a_scaffold_may_initialize_its_tables_alone(tmp_path):
+    def model_fn(features, labels, mode):
+        scaffold = v1.train.Scaffold(local_init_op=v1.tables_initializer())
+        metrics = {"label": v1.metrics.mean(labels)}
+        spec = line_model(features, labels, mode)
+        return spec._replace(scaffold=scaffold, eval_metric_ops=metrics)
+
+    found = eh.Estimator(model_fn, tmp_path).train(line_input(1)).evaluate(line_input(1))
+    assert found["loss"] == pytest.approx(line_loss(1))

@@ -42,6 +42,20 @@ with pytest.raises(ImportError, match="no LinearSDCA.*Ftrl"):
     from tensorflow.estimator.experimental import LinearSDCA
 with pytest.raises(AttributeError, match="needs Keras 2: install tf-keras"):
     v1.layers.dense
+assert v1.compat.v1.estimator is v1.estimator and v1.compat.v2.estimator is tf.estimator
+with pytest.raises(AttributeError, match="no SequenceFeatures. It needs Keras 2"):
+    tf.keras.experimental.SequenceFeatures
+with pytest.raises(AttributeError, match="no _check_dense_labels.*run --original"):
+    head._check_dense_labels_match_logits_and_reshape
+
+from tensorflow.python.ops import array_ops, control_flow_ops
+from tensorflow.python.training.tracking import base, tracking
+from tensorflow.python.training.tracking.util import Checkpoint
+from tensorflow.python.distribute import distribution_strategy_context as context
+
+assert array_ops.stack is tf.stack and control_flow_ops.cond is v1.cond
+assert Checkpoint is tf.train.Checkpoint and context.get_strategy is tf.distribute.get_strategy
+assert issubclass(tf.Module, tracking.AutoTrackable) and issubclass(tf.Module, base.Trackable)
 for name in ("contrib", "layers"):
     with pytest.raises(AttributeError, match="run --tf1"):
         getattr(tf, name)

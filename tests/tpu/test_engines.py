@@ -216,7 +216,7 @@ def test_a_nan_inside_a_loop_is_not_saved(estimator, tmp_path):
         return spec._replace(loss=spec.loss + tf.where(is_hit, np.nan, 0.0))
 
     job = estimator(model_fn, tmp_path, config={"save_checkpoints_steps": 3})
-    with pytest.raises(v1.train.NanLossDuringTrainingError):
+    with pytest.raises(v1.train.NanLossDuringTrainingError), pytest.warns(match="no mean"):
         job.train(input_fn, steps=6)
     assert job.get_variable_value("global_step") == 3
 

@@ -218,7 +218,9 @@ def test_accumulated_steps_have_new_noise_although_the_global_step_stands(tmp_pa
         count = v1.get_variable("count", initializer=tf.constant(0, tf.int64), trainable=False)
         train_op = v1.train.get_global_step().assign(count.assign_add(1) // 3)
         host_call = (lambda x: tf.numpy_function(hosted.extend, [x], []), [tf.random.normal([1])])
-        return eh.TPUEstimatorSpec(mode, None, 0.0 * labels[0, 0], train_op, host_call=host_call)
+        return eh.TPUEstimatorSpec(
+            mode, None, tf.reduce_mean(labels), train_op, host_call=host_call
+        )
 
     estimator(model_fn, tmp_path, config={"tf_random_seed": 1}).train(input_fn, steps=1)
     assert len(set(hosted)) == len(hosted) == 6
@@ -271,7 +273,7 @@ def test_sizes_inside_a_step_may_depend_on_the_data(tmp_path, compiled):
         loss = tf.reduce_sum(tf.boolean_mask(labels, labels > 0))
         return eh.TPUEstimatorSpec(mode, loss=loss)
 
-    with pytest.warns(RuntimeWarning, match="UNTRAINED"):
+    with pytest.warns(RuntimeWarning, match="UNTRAINED|no mean of the rows"):
         loss = estimator(model_fn, tmp_path).evaluate(input_fn, 1)["loss"]
     assert_close(loss, Y[:8][Y[:8] > 0].sum() / 2)
     programs.assert_is_portable(compiled[0])

@@ -1,0 +1,1 @@
+"""`estimator-heads check`: `uses` reads a program, `probe` looks its names up, `report` tells."""

@@ -1,0 +1,89 @@
+"""`estimator-heads check`, and what it prints."""
+
+import argparse
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from estimator_heads.command import launch
+from estimator_heads.command.check.findings import Outcome
+from estimator_heads.command.check.sources import CodeBase
+from estimator_heads.launch_options import LaunchOptions
+
+_TPU_NOTE = "For its use_tpu=True, install the extra jax too, and add --engine=jax."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_modes(parser)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("paths", metavar="PATH", nargs="+", type=Path, help="A file or a folder.")
+
+
+def run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> NoReturn:
+    for path in given.paths:
+        if not path.exists():
+            parser.error(f"{str(path)!r} does not exist")
+        if path.suffix == ".ipynb":
+            parser.error(f"{str(path)!r} is a notebook. Export it as a script first")
+    launch.check_the_original(parser, given)
+    code = CodeBase(given.paths)
+    if not (code.files or code.unreadable):
+        parser.error(f"there is no .py file in {shlex.join(map(str, given.paths))}")
+    try:
+        outcome = Outcome(code, LaunchOptions(tf1=given.tf1, original=given.original))
+    except RuntimeError as error:
+        parser.error(str(error))
+    if given.json:
+        print(json.dumps(_as_json(code, outcome), indent=2))
+    else:
+        print("\n".join(_as_lines(code, outcome)))
+    sys.exit(1 if outcome.findings or code.unreadable else 0)
+
+
+def _as_json(code: CodeBase, outcome: Outcome) -> dict[str, object]:
+    return {
+        "files": len(code.files),
+        "missing": [finding._asdict() for finding in outcome.findings],
+        "unreadable": [
+            {"file": str(file), "line": line, "advice": reason}
+            for file, (line, reason) in code.unreadable.items()
+        ],
+        "missing_under_command": outcome.remaining,
+        "extras": outcome.extras,
+        "command": _command(code, outcome),
+    }
+
+
+def _as_lines(code: CodeBase, outcome: Outcome) -> list[str]:
+    findings = outcome.findings
+    lines = [f"{each.file}:{each.line}: {each.name}: {each.advice}" for each in findings]
+    lines += [f"{file}:{line}: {reason}" for file, (line, reason) in code.unreadable.items()]
+    lines += [""] * bool(lines)
+    missing = _counted(len({each.resolved for each in findings}), "name")
+    summary = f"{missing} would fail, in {_counted(len(findings), 'place')}"
+    summary = summary if findings else "nothing is missing"
+    lines.append(f"Read {_counted(len(code.files), 'file')}: {summary}.")
+    if code.unreadable:
+        lines.append(f"{_counted(len(code.unreadable), 'file')} could not be read.")
+    if outcome.remaining:
+        lines.append(f"With this command, {_counted(outcome.remaining, 'place')} would still fail:")
+    else:
+        lines.append("Run it with:")
+    if outcome.extras:
+        lines.append(f"    pip install 'estimator-heads[{','.join(outcome.extras)}]'")
+    lines.append(f"    {_command(code, outcome)}")
+    uses_a_tpu = any(name.attributes[-1:] == ("TPUEstimator",) for name in outcome.names)
+    return lines + [_TPU_NOTE] * (uses_a_tpu and "--original" not in outcome.flags)
+
+
+def _command(code: CodeBase, outcome: Outcome) -> str:
+    programs = [file for file, reader in code.files.items() if reader.is_a_program]
+    programs = programs or list(code.files)
+    program = str(programs[0]) if len(programs) == 1 else "PROGRAM.py"
+    return shlex.join(["estimator-heads", "run", *outcome.flags, program])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
