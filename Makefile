@@ -100,6 +100,8 @@ reference: $(CURRENT)/.ready
 bench: $(ESTIMATOR)/.ready $(CURRENT)/.ready
 	@$(ESTIMATOR)/bin/python -m benchmarks $(ARGS)
 	@ESTIMATOR_STACK_PYTHON=$(abspath $(ESTIMATOR))/bin/python $(CURRENT)/bin/python -m benchmarks $(ARGS)
+	@$(CURRENT)/bin/python -m estimator_heads run --original -m benchmarks \
+		$(or $(ARGS),runner train_and_evaluate wide_and_deep)
 
 clean:
 	rm -rf $(DEMO) $(CURRENT) $(ESTIMATOR) $(OLDEST) $(BESIDE_CPU) $(HUB) $(COMPILER) .build *.egg-info

@@ -89,7 +89,8 @@ def main(arguments):
     if not set(chosen) <= set(names):
         raise app.UsageError(f"Choose among {names}, got {chosen}.")
     chosen = [name for name in chosen if not (HAS_ESTIMATOR and name in NEED_JAX)]
-    print(f"TensorFlow {tf.__version__}, {os.cpu_count()} cores\n")
+    peer = ", beside the real Estimator" * HAS_ESTIMATOR
+    print(f"TensorFlow {tf.__version__}{peer}, {os.cpu_count()} cores\n")
     print("| Work | Ours | Floor | Peer | Speed-up | Goal |\n|---|---|---|---|---|---|")
     races = (race for races in RACES if races.__name__ in chosen for race in races())
     rows = [(race.name, ratio, race.goal) for race in races if (ratio := _report(race))]

@@ -35,8 +35,9 @@ def show_one_notice_of_what_is_kept(all_of_tf1: bool) -> None:
     def is_new(record: logging.LogRecord) -> bool:
         if not _is_a_notice(record):
             return True
-        subject = record.getMessage().partition(": ")[2].partition("\n")[0]
-        is_kept = all_of_tf1 or any(words in subject for words in _KEPT_ALIVE)
+        caller, _, subject = record.getMessage().partition("\n")[0].partition(": ")
+        is_kept = all_of_tf1 or "tensorflow_estimator" in caller
+        is_kept |= any(words in subject for words in _KEPT_ALIVE)
         return not is_kept or next(shown) == 0
 
     tf.get_logger().addFilter(is_new)

@@ -189,4 +189,7 @@ def _results_read_in_the_step(record: Record, spec: Spec) -> list[tf.Operation]:
         return results
     pairs = [pair for pair in spec.eval_metric_ops.values() if isinstance(pair, tuple)]
     final = graphs.ancestors(graphs.ops_of([value for value, _ in pairs]))
-    return [op for op in results if op not in final]
+    # A result may share its reads with a final value, as the real binary head's baseline does.
+    reads = [op for op in final if op.type == "ReadVariableOp"]
+    after_the_last_batch = final | graphs.descendants(reads)
+    return [op for op in results if op not in after_the_last_batch]

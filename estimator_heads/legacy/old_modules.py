@@ -14,8 +14,6 @@ from typing import Any
 from estimator_heads.compat import graph_internals
 from estimator_heads.legacy import old_names
 
-_SLIM_ADVICE = "It needs tf-slim and Keras 2: pip install 'estimator-heads[tf-slim,tf-keras]'."
-
 
 class OldModule(types.ModuleType):
     """Finds a name when it is first asked for, and answers a missing one with advice."""
@@ -39,7 +37,7 @@ class OldModule(types.ModuleType):
                 if old in (name, "*"):
                     return getattr(_load(source), name if old == "*" else new)
             except ImportError:
-                advice = _SLIM_ADVICE if source.startswith("tf_slim") else advice
+                advice = old_names.ADVICE_BY_PACKAGE.get(source.partition(".")[0], advice)
             except AttributeError as error:
                 advice = str(error) if "Keras 3" in str(error) else advice
         typed = self.__name__.replace(old_names.PATHS["contrib"], "tf.contrib")

@@ -236,6 +236,9 @@ MODULES: dict[str, list[str]] = {
     "contrib.losses": ["tf_slim.losses: *"],
     "contrib.signal": ["tensorflow.signal: *"],
     "contrib.stateless": ["tensorflow.python.ops.stateless_random_ops: *"],
+    "contrib.tensorboard": [],
+    "contrib.tensorboard.plugins": [],
+    "contrib.tensorboard.plugins.projector": ["tensorboard.plugins.projector: *"],
     "contrib.util": ["tensorflow: make_ndarray make_tensor_proto constant_value=get_static_value"],
     "contrib.cluster_resolver": ["tensorflow.distribute.cluster_resolver: *"],
     "contrib.data": [
@@ -375,3 +378,9 @@ ADVICE_BY_FAMILY = {
     "python": "TensorFlow has deleted this private name. Use its public API.",
 }
 """The advice for any other."""
+
+ADVICE_BY_PACKAGE = {
+    "tensorboard": "It needs TensorBoard: pip install 'estimator-heads[tensorboard]'.",
+    "tf_slim": "It needs tf-slim and Keras 2: pip install 'estimator-heads[tf-slim,tf-keras]'.",
+}
+"""The advice for a name whose package is not installed."""

@@ -1,12 +1,16 @@
 """Makes `import tensorflow` give TensorFlow 1: `tf.compat.v1`, its behaviour and `tf.contrib`."""
 
+import importlib.abc
 import sys
 import types
+from collections.abc import Sequence
+from importlib import machinery
 
 import tensorflow as tf
 
 from estimator_heads import compat
 from estimator_heads.compat import graph_internals
+from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.legacy import old_modules
 
 
@@ -18,8 +22,30 @@ class _TensorFlow1(types.ModuleType):
         return dir(tf.compat.v1)
 
 
+class _OurModules(importlib.abc.MetaPathFinder):
+    """Gives the real TensorFlow to those of this library's modules that are imported later."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        is_ours = fullname.startswith("estimator_heads.")
+        spec = machinery.PathFinder.find_spec(fullname, path) if is_ours else None
+        if spec is not None:
+            patch_object(spec.loader, "exec_module", _with_the_real_tensorflow)
+        return spec
+
+
+def _with_the_real_tensorflow(execute: Function, module: types.ModuleType) -> None:
+    pretender, sys.modules["tensorflow"] = sys.modules["tensorflow"], tf
+    try:
+        execute(module)
+    finally:
+        sys.modules["tensorflow"] = pretender
+
+
 def pretend() -> None:
-    """Modules that have imported TensorFlow already, as ours have, keep the real one."""
+    """Modules that have imported TensorFlow already keep the real one."""
+    sys.meta_path.insert(0, _OurModules())
     tf.compat.v1.disable_v2_behavior()
     graph_internals.restore_the_name_of_tensor()
     module = _TensorFlow1("tensorflow", tf.__doc__)

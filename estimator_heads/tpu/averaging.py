@@ -45,4 +45,6 @@ def sums_over_a_shards_size(loss: tf.Tensor, batch: Sequence[Batched]) -> Iterat
     ops = graphs.in_data_order(loss.op)
     after_a_sum = graphs.descendants(filter(cross_shard.gives_a_sum, ops))
     rows = next((known_size(tensor, 0) for tensor in batch if tensor.shape.rank), 0)
-    return sums_over_a_static_size((op for op in ops if op in after_a_sum), rows)
+    # A mean divides one sum by another.
+    with_one_sum = [op for op in ops if sum(each.op in after_a_sum for each in op.inputs) == 1]
+    return sums_over_a_static_size(with_one_sum, rows)

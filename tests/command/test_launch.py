@@ -168,7 +168,7 @@ from tensorflow_estimator.python.estimator.canned import head as real_head_lib
 
 assert head_lib is real_head_lib and head_lib._check_dense_labels_match_logits_and_reshape
 assert tf.estimator.Estimator.__module__.startswith("tensorflow_estimator")
-assert isinstance(eh.RegressionHead(), tf.estimator.Head)
+assert isinstance(eh.RegressionHead(), tf.compat.v2.estimator.Head)
 
 def input_fn():
     return tf.data.Dataset.from_tensors(({"x": [[1.0], [2.0], [3.0]]}, [[2.0], [4.0], [6.0]]))
@@ -186,10 +186,16 @@ for built, strategy in ((towers, None), (model_fn, mirrored)):
     estimator = tf.estimator.Estimator(built, config=config).train(input_fn)
     print(f"{estimator.get_variable_value('dense/kernel').item():.4f}")
 
+def with_the_real_head(features, labels, mode):
+    head, logits = tf.compat.v2.estimator.BinaryClassHead(), tf.keras.layers.Dense(1)(features["x"])
+    return head.create_estimator_spec(features, mode, logits, tf.cast(labels > 3, tf.int32))
+
+print(f"{tf.estimator.Estimator(with_the_real_head).evaluate(input_fn)['accuracy_baseline']:.2f}")
+
 experimental = tf.compat.v1.estimator.experimental
 points = lambda: tf.data.Dataset.from_tensors([[0.0], [1.0], [10.0], [11.0]]).repeat(5)
 means = experimental.KMeans(2, initial_clusters=[[0.0], [9.0]], use_mini_batch=False).train(points)
-print(*means.cluster_centers().ravel())
+print(*means.cluster_centers().ravel().round(3))
 
 def with_ids():
     return {"x": tf.constant([[1.0], [-1.0]]), "id": tf.constant(["a", "b"])}, tf.constant([1, 0])
@@ -215,4 +221,19 @@ print(rnn.train(sequences, steps=50).evaluate(sequences, steps=1)["accuracy"])
 def test_the_original_runs_our_heads_and_its_own_models(tmp_path, flags):
     (tmp_path / "job.py").write_text(ORIGINAL)
     ended = launch(tmp_path, "--original", *flags, "job.py")
-    assert ended.stdout == "0.1867\n0.1867\n0.5 10.5\n1.0\n1.0\n", ended.stderr[-4000:]
+    assert ended.stdout == "0.1867\n0.1867\n0.67\n0.5 10.5\n1.0\n1.0\n", ended.stderr[-4000:]
+
+
+TAGGER = """
+import tensorflow as tf
+outputs, _ = tf.contrib.rnn.LSTMBlockFusedCell(3)(tf.ones([4, 2, 1]), sequence_length=[4, 0])
+tags, _ = tf.contrib.crf.crf_decode(tf.transpose(outputs, [1, 0, 2]), tf.eye(3), [4, 0])
+with tf.train.MonitoredSession() as session:
+    print(session.run(tags)[1])
+"""
+
+
+def test_our_own_modules_keep_tensorflow_2_under_tf1(tmp_path):
+    (tmp_path / "job.py").write_text(TAGGER)
+    ended = launch(tmp_path, "--tf1", "job.py")
+    assert ended.stdout == "[0 0 0 0]\n", ended.stderr[-3000:]

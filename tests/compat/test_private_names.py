@@ -160,7 +160,9 @@ IN_KERAS_2 = [
     (source_of(keras_module("saving.legacy.save")), "tracking.streaming_restore"),
 ]
 IN_THE_REAL_ESTIMATOR = [
-    (lambda: tf.estimator.Estimator(lambda features: None), "_model_fn _call_model_fn")
+    (lambda: tf.estimator.Estimator(lambda features: None), "_model_fn _call_model_fn"),
+    (lambda: tf.estimator.RunConfig(), "_init_distributed_setting_from_environment_var"),
+    (lambda: tf.estimator.RunConfig(), "_experimental_distribute"),
 ]
 IN_JAX = [(module("jax"), "_src"), (module("jax._src.config"), "use_shardy_partitioner")]
 # Older versions of Keras 3 answer through `_use_weight_decay`.

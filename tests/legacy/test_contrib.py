@@ -32,8 +32,8 @@ def test_every_name_in_the_table_is_found():
     assert contrib.data.map_and_batch is v1.data.experimental.map_and_batch
     with pytest.raises(AttributeError, match=r"no kfac\. Only tf\.contrib's"):
         _ = contrib.kfac
-    with pytest.raises(ImportError, match=r"no RNNClassifier\. Write a model_fn"):
-        from estimator_heads.contrib.estimator import RNNClassifier  # noqa: F401
+    with pytest.raises(ImportError, match=r"no BoostedTreesRanker\. Use TensorFlow Decision"):
+        from estimator_heads.contrib.estimator import BoostedTreesRanker  # noqa: F401
 
 
 def test_no_reduction_gives_the_weighted_losses():

@@ -13,7 +13,7 @@ from estimator_heads.launch_options import LaunchOptions
 
 _GONE = "Today's TensorFlow lacks it. Use its public replacement, or TensorFlow 2.15."
 _BARE_ERRORS = ("No module named", "has no attribute", "cannot import name")
-_EXTRAS = {"tf_keras": "tf-keras", "tf_slim": "tf-slim"}
+_EXTRAS = {"tensorboard": "tensorboard", "tf_keras": "tf-keras", "tf_slim": "tf-slim"}
 
 
 class Finding(NamedTuple):
@@ -97,7 +97,7 @@ def _extras(trial: Trial, flags: list[str]) -> list[str]:
     extras = {extra for key, extra in _EXTRAS.items() if key in packages or trial.advises(extra)}
     if "--original" in flags:
         return sorted(extras - {"tf-keras"} | {"original"})
-    return sorted(extras | {"tf-keras"} if flags or extras else extras)
+    return sorted(extras | {"tf-keras"} if flags or "tf-slim" in extras else extras)
 
 
 def _with_advice(error: str) -> str:
