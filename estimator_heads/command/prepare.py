@@ -10,6 +10,7 @@ from estimator_heads.tpu import TPUEstimator, jax_setup
 
 
 def prepare() -> None:
+    """`--original` has acted already: `compat` attaches it before our classes inherit from it."""
     options = launch_options.of_this_process()
     deprecations.show_one_notice_of_what_is_kept(all_of_tf1=options.tf1)
     if options.devices or options.engine:
@@ -19,6 +20,6 @@ def prepare() -> None:
         place = options.coordinator, options.num_processes, options.process_id
         jax_setup.join_processes(*place, options.devices)
     install()
-    old_modules.restore_moved_names()
+    old_modules.restore_moved_names()  # On TensorFlow 2.15, `install` changes nothing.
     if options.tf1:
         tf1.pretend()

@@ -8,11 +8,14 @@ we called that function first: TensorFlow gives each notice once.
 import inspect
 import itertools
 import logging
+import os
 import traceback
+import warnings
 
 import tensorflow as tf
 
 _PASSED_THROUGH = ("tensorflow", "tensorflow_estimator", "logging", "contextlib")
+_KEPT_PACKAGES = ("keras", "tensorflow_estimator")
 _KEPT_ALIVE = (
     "feature_column",
     "Estimator",
@@ -36,11 +39,12 @@ def show_one_notice_of_what_is_kept(all_of_tf1: bool) -> None:
         if not _is_a_notice(record):
             return True
         caller, _, subject = record.getMessage().partition("\n")[0].partition(": ")
-        is_kept = all_of_tf1 or "tensorflow_estimator" in caller
+        is_kept = all_of_tf1 or any(f"{name}{os.sep}" in caller for name in _KEPT_PACKAGES)
         is_kept |= any(words in subject for words in _KEPT_ALIVE)
         return not is_kept or next(shown) == 0
 
     tf.get_logger().addFilter(is_new)
+    warnings.filterwarnings("ignore", r"`(tf\.layers|tf\.nn\.rnn_cell|layer)\.\w+` is deprecated")
 
 
 def _is_a_notice(record: logging.LogRecord) -> bool:

@@ -33,7 +33,8 @@ def crf_log_likelihood(
     if transition_params is None:
         tags = inputs.shape.as_list()[2]
         transition_params = tf.compat.v1.get_variable("transitions", [tags, tags], inputs.dtype)
-    score = crf_sequence_score(inputs, tag_indices, sequence_lengths, transition_params)
+    transitions = tf.convert_to_tensor(transition_params, inputs.dtype)
+    score = crf_sequence_score(inputs, tag_indices, sequence_lengths, transitions)
     return score - crf_log_norm(inputs, sequence_lengths, transition_params), transition_params
 
 
@@ -71,7 +72,9 @@ def crf_log_norm(
 ) -> tf.Tensor:
     """The log of the sum of `exp(score)` over all paths, `[batch]`, by the forward algorithm."""
     steps, is_real = _by_step(inputs, sequence_lengths)
+    # If minus infinity forbids every way into a tag, its gradient would be NaN.
     transitions = tf.convert_to_tensor(transition_params, steps.dtype)
+    transitions = tf.maximum(transitions, steps.dtype.min / 4)
 
     def advance(totals: tf.Tensor, time: tf.Tensor) -> tf.Tensor:
         arrived = tf.reduce_logsumexp(totals[:, :, None] + transitions, 1)

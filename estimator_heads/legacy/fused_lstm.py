@@ -85,7 +85,7 @@ class LSTMBlockFusedCell:
             initial_state = [tf.zeros([tf.shape(steps)[1], self.num_units], steps.dtype)] * 2
         cells, outputs = self._run(steps, *initial_state)
         lengths = tf.shape(steps)[:1] if sequence_length is None else sequence_length
-        lengths = tf.cast(lengths, tf.int32)[None, :, None]
+        lengths = tf.minimum(tf.cast(lengths, tf.int32), tf.shape(steps)[0])[None, :, None]
         times = tf.range(tf.shape(steps)[0])[:, None, None]
         state = [
             tf.where(lengths[0] > 0, _at(times + 1, lengths, each), start)
@@ -157,19 +157,3 @@ class TimeReversedFusedRNN:
 
         outputs, state = self._cell(reverse(inputs), initial_state, dtype, sequence_length, scope)
         return reverse(outputs), state
-
-
-def lstm_block_cell(
-    num_units: int,
-    forget_bias: float = 1.0,
-    cell_clip: float | None = None,
-    use_peephole: bool = False,
-    dtype: tf.DType | None = None,
-    reuse: bool | None = None,
-    name: str = "lstm_cell",
-) -> object:
-    """`LSTMBlockCell`. Its op has lost its gradient, and `LSTMCell` has the same variables."""
-    clip = None if cell_clip is None or cell_clip < 0 else cell_clip
-    return _v1.nn.rnn_cell.LSTMCell(
-        num_units, use_peephole, clip, forget_bias=forget_bias, reuse=reuse, name=name, dtype=dtype
-    )

@@ -10,7 +10,7 @@ import tensorflow as tf
 from estimator_heads import compat
 from estimator_heads.compat import keras_compat
 from estimator_heads.compat.patching import Function, patch
-from estimator_heads.legacy import old_modules, old_names
+from estimator_heads.legacy import advice, old_modules, old_names
 from estimator_heads.models.dense_features import DenseFeatures
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 
@@ -75,9 +75,11 @@ def _advise_tf1(name: str) -> None:
     """Is asked for any name that `tensorflow` lacks."""
     was_in_tf1 = name == "contrib" or (name[0] != "_" and hasattr(tf.compat.v1, name))
     message = f"module 'tensorflow' has no attribute {name!r}"
-    if was_in_tf1:
-        message += ". It is TensorFlow 1's: run the program with `estimator-heads run --tf1`."
-    raise AttributeError(message)
+    raise (
+        advice.MissingNameError(f"{message}.", advice.USE_TF1)
+        if was_in_tf1
+        else AttributeError(message)
+    )
 
 
 def _advise_keras_2(original: Function, module: object, name: str) -> object:
@@ -87,4 +89,4 @@ def _advise_keras_2(original: Function, module: object, name: str) -> object:
     except AttributeError as error:
         if "Keras 3" not in str(error):
             raise
-        raise AttributeError(f"{error} {old_names.KERAS_2_ADVICE}") from None
+        raise advice.MissingNameError(str(error), advice.USE_KERAS_2) from None

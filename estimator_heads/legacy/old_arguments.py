@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+from tensorflow.python.ops import lookup_ops
 
 from estimator_heads.replicated.devices import warn_of_missing_gpus
 
@@ -28,25 +29,42 @@ def sloppy_interleave(
     )
 
 
-def mirrored_strategy(
-    devices: Sequence[str] | None = None,
-    num_gpus: int | None = None,
-    num_gpus_per_worker: int | None = None,
-    cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
-    auto_shard_dataset: bool = False,
-    cross_tower_ops: tf.distribute.CrossDeviceOps | None = None,
-    prefetch_on_device: bool | None = None,
-) -> tf.distribute.Strategy:
+def index_table_from_tensor(mapping: object = None, *args: object, **kwargs: object) -> object:
+    words = kwargs.pop("vocabulary_list", mapping)
+    return lookup_ops.index_table_from_tensor(words, *args, **kwargs)
+
+
+def index_to_string_table_from_tensor(
+    mapping: object = None, *args: object, **kwargs: object
+) -> object:
+    words = kwargs.pop("vocabulary_list", mapping)
+    return lookup_ops.index_to_string_table_from_tensor(words, *args, **kwargs)
+
+
+class MirroredStrategy(_distribute.MirroredStrategy):  # type: ignore[misc, name-defined]
     """A count of 0 GPUs means the CPU. Sharding and prefetching no longer need a switch."""
-    counts = [count for count in (num_gpus, num_gpus_per_worker) if count is not None]
-    if len(counts) + (devices is not None) > 1:
-        raise ValueError("MirroredStrategy takes one of devices, num_gpus and num_gpus_per_worker.")
-    if counts:
-        devices = [f"/gpu:{index}" for index in range(counts[0])] or ["/cpu:0"]
-    ops = cross_device_ops or cross_tower_ops
-    if warn_of_missing_gpus("MirroredStrategy", devices or []):
-        ops = _distribute.ReductionToOneDevice()  # A collective would wait for the missing ones.
-    return _distribute.MirroredStrategy(devices, ops)
+
+    def __init__(
+        self,
+        devices: Sequence[str] | None = None,
+        num_gpus: int | None = None,
+        num_gpus_per_worker: int | None = None,
+        cross_device_ops: tf.distribute.CrossDeviceOps | None = None,
+        auto_shard_dataset: bool = False,
+        cross_tower_ops: tf.distribute.CrossDeviceOps | None = None,
+        prefetch_on_device: bool | None = None,
+    ) -> None:
+        counts = [count for count in (num_gpus, num_gpus_per_worker) if count is not None]
+        if len(counts) + (devices is not None) > 1:
+            raise ValueError(
+                "MirroredStrategy takes one of devices, num_gpus and num_gpus_per_worker."
+            )
+        if counts:
+            devices = [f"/gpu:{index}" for index in range(counts[0])] or ["/cpu:0"]
+        ops = cross_device_ops or cross_tower_ops
+        if warn_of_missing_gpus("MirroredStrategy", devices or []):
+            ops = _distribute.ReductionToOneDevice()  # A collective would wait for the missing.
+        super().__init__(devices, ops)
 
 
 def collective_all_reduce_strategy(

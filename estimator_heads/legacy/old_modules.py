@@ -1,5 +1,6 @@
 """Modules that stand for those of `tf.estimator` and `tf.contrib`, filled from `old_names`."""
 
+import contextlib
 import functools
 import importlib
 import importlib.abc
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from estimator_heads.compat import graph_internals
-from estimator_heads.legacy import old_names
+from estimator_heads.legacy import advice, old_names
 
 
 class OldModule(types.ModuleType):
@@ -22,14 +23,15 @@ class OldModule(types.ModuleType):
         family, dot, rest = key.partition(".")
         super().__init__(old_names.PATHS[family] + dot + rest)
         self._key, self.__path__ = key, []
-        self.__all__ = sorted({old for _, old, _ in _entries(key) if old[0] not in "_*"})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            return [each for each in self._names_for_a_star() if hasattr(self, each)]
         if name.startswith("__"):
             raise AttributeError(name)
         if (key := _key_of(f"{self._key}.{name}")) is not None:
             return module_for(key)
-        advice = None
+        found = None
         for source, old, new in _entries(self._key):
             try:
                 if old == "*" and source == "tf_slim.nets":  # That package imports none of them.
@@ -37,18 +39,22 @@ class OldModule(types.ModuleType):
                 if old in (name, "*"):
                     return getattr(_load(source), name if old == "*" else new)
             except ImportError:
-                advice = old_names.ADVICE_BY_PACKAGE.get(source.partition(".")[0], advice)
+                found = advice.for_a_package(source.partition(".")[0]) or found
             except AttributeError as error:
-                advice = str(error) if "Keras 3" in str(error) else advice
+                found = advice.USE_KERAS_2 if "Keras 3" in str(error) else found
         typed = self.__name__.replace(old_names.PATHS["contrib"], "tf.contrib")
-        raise AttributeError(f"Our {typed} has no {name}. {advice or self._advice(name)}")
+        found = found or advice.for_a_name(self._key, name)
+        raise advice.MissingNameError(f"Our {typed} has no {name}.", found)
 
     def __dir__(self) -> list[str]:
-        return list(self.__all__)
+        return sorted({old for _, old, _ in _entries(self._key) if old[0] not in "_*"})
 
-    def _advice(self, name: str) -> str:
-        found = (advice for starts, advice in old_names.ADVICE.items() if name.startswith(starts))
-        return next(found, old_names.ADVICE_BY_FAMILY[self._key.partition(".")[0]])
+    def _names_for_a_star(self) -> list[str]:
+        names = set(dir(self))
+        for source in (source for source, old, _ in _entries(self._key) if old == "*"):
+            with contextlib.suppress(ImportError, AttributeError):
+                names |= {name for name in dir(_load(source)) if not name.startswith("_")}
+        return sorted(names)
 
 
 @functools.cache
@@ -90,7 +96,8 @@ def restore_moved_names() -> None:
     for path, lines in old_names.MOVED_NAMES.items():
         names = vars(importlib.import_module(f"tensorflow.python.{path}"))
         for source, old, new in _parsed(lines):
-            names.setdefault(old, getattr(_load(f"tensorflow.python.{source}"), new))
+            if old not in names:
+                names[old] = getattr(_load(f"tensorflow.python.{source}"), new)
     for key in old_names.MOVED_MODULES:
         path = f"tensorflow.{key}"
         parent, _, name = path.rpartition(".")
@@ -114,7 +121,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         try:
             found = getattr(sys.modules[parent], name)
         except AttributeError as error:
-            raise ImportError(str(error)) from None
+            raise ImportError(str(error)) from error
         return importlib.machinery.ModuleSpec(fullname, self, loader_state=found)
 
     def exec_module(self, module: types.ModuleType) -> None:

@@ -2,7 +2,8 @@
 
 A module's sources are lines of `<module>: <names>`, where `old=new` renames and `*` takes any name.
 A module that starts with a dot is ours. `v1` and `v2` are the two forms of `tf.estimator`, and
-`private` is `tensorflow.python.estimator`.
+`private` is `tensorflow.python.estimator`. In `MOVED_NAMES` and `_IN_PYTHON`, all paths are within
+`tensorflow.python`.
 """
 
 _FAMILIES = {
@@ -217,7 +218,7 @@ MODULES: dict[str, list[str]] = {
         """.legacy.crf: crf_binary_score crf_decode crf_log_likelihood crf_log_norm
         crf_sequence_score crf_unary_score viterbi_decode"""
     ],
-    # These are names that TensorFlow has only moved.
+    # Most of these are names that TensorFlow has moved, or that tf-slim has kept.
     "contrib.autograph": ["tensorflow.compat.v1.autograph: *"],
     "contrib.checkpoint": ["tensorflow.train: Checkpoint CheckpointManager"],
     "contrib.compiler": [],
@@ -250,7 +251,7 @@ MODULES: dict[str, list[str]] = {
     ],
     "contrib.distribute": [
         """.legacy.old_arguments: AllReduceCrossDeviceOps=all_reduce_cross_device_ops
-        AllReduceCrossTowerOps=all_reduce_cross_device_ops MirroredStrategy=mirrored_strategy
+        AllReduceCrossTowerOps=all_reduce_cross_device_ops MirroredStrategy
         CollectiveAllReduceStrategy=collective_all_reduce_strategy
         ParameterServerStrategy=parameter_server_strategy""",
         """tensorflow.compat.v1.distribute: * DistributionStrategy=Strategy
@@ -260,15 +261,16 @@ MODULES: dict[str, list[str]] = {
         has_distribution_strategy=has_strategy""",
     ],
     "contrib.lookup": [
+        ".legacy.old_arguments: index_table_from_tensor index_to_string_table_from_tensor",
         """tensorflow.python.ops.lookup_ops: HashTable KeyValueTensorInitializer MutableHashTable
-        TextFileInitializer index_table_from_file index_table_from_tensor
-        index_to_string_table_from_file index_to_string_table_from_tensor FastHashSpec HasherSpec
+        TextFileInitializer index_table_from_file
+        index_to_string_table_from_file FastHashSpec HasherSpec
         IdTableWithHashBuckets StrongHashSpec TextFileIdTableInitializer TextFileIndex
-        TextFileStringTableInitializer MutableDenseHashTable=DenseHashTable"""
+        TextFileStringTableInitializer MutableDenseHashTable=DenseHashTable""",
     ],
     "contrib.rnn": [
-        """.legacy.fused_lstm: LSTMBlockCell=lstm_block_cell LSTMBlockFusedCell
-        TimeReversedFusedRNN""",
+        ".legacy.block_cell: LSTMBlockCell",
+        ".legacy.fused_lstm: LSTMBlockFusedCell TimeReversedFusedRNN",
         "tensorflow.compat.v1.nn.rnn_cell: *",
         "tensorflow.compat.v1.nn: static_bidirectional_rnn static_rnn static_state_saving_rnn",
     ],
@@ -342,45 +344,3 @@ LINKS = {
     },
 }
 """The submodules that are other modules of the table."""
-
-KERAS_2_ADVICE = (
-    "It needs Keras 2: install tf-keras, and run the program with `estimator-heads run` or with "
-    "TF_USE_LEGACY_KERAS=1."
-)
-_ORIGINAL = "`estimator-heads run --original` has it"
-
-ADVICE = {
-    ("BoostedTrees", "boosted_trees"): "Use TensorFlow Decision Forests, or a DNNClassifier.",
-    ("LinearSDCA",): f'Give the linear model optimizer="Ftrl". Or {_ORIGINAL}.',
-    ("KMeans",): f"Use scikit-learn's MiniBatchKMeans. Or {_ORIGINAL}.",
-    ("RNNClassifier", "RNNEstimator"): f"Write a model_fn with a Keras RNN. Or {_ORIGINAL}.",
-    ("SequenceFeatures",): KERAS_2_ADVICE,
-    ("Experiment", "learn_runner"): "Use tf.estimator.train_and_evaluate.",
-    ("cudnn_rnn",): "Use Keras's LSTM or GRU, which choose cuDNN by themselves.",
-    ("seq2seq", "legacy_seq2seq"): "Write the decoder as a loop over a Keras RNN cell.",
-    ("opt",): "Use a Keras optimizer, which has weight decay and moving averages.",
-    ("image",): "Use tf.image, or Keras's image layers.",
-    ("quantize", "model_pruning"): "Use the TensorFlow Model Optimization Toolkit.",
-    ("tensorrt",): "Convert the export with TensorRT's own tools.",
-}
-"""What to use for a name that is missing, by how the name starts."""
-
-ADVICE_BY_FAMILY = {
-    **dict.fromkeys(
-        ("package", "private", "v1", "v2"), f"If the real package has it, then {_ORIGINAL}."
-    ),
-    "contrib": (
-        "Only tf.contrib's estimator, tpu, training, predictor and crf names are here, with those "
-        "that TensorFlow has moved and tf-slim's layers. Rewrite this part with tf.estimator, "
-        "tf.data or Keras."
-    ),
-    "keras_2": KERAS_2_ADVICE,
-    "python": "TensorFlow has deleted this private name. Use its public API.",
-}
-"""The advice for any other."""
-
-ADVICE_BY_PACKAGE = {
-    "tensorboard": "It needs TensorBoard: pip install 'estimator-heads[tensorboard]'.",
-    "tf_slim": "It needs tf-slim and Keras 2: pip install 'estimator-heads[tf-slim,tf-keras]'.",
-}
-"""The advice for a name whose package is not installed."""

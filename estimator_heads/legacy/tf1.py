@@ -9,9 +9,11 @@ from importlib import machinery
 import tensorflow as tf
 
 from estimator_heads import compat
-from estimator_heads.compat import graph_internals
+from estimator_heads.compat import graph_internals, keras_compat
 from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.legacy import old_modules
+
+_WRITTEN_FOR_TF2 = ("estimator_heads", "keras", "tensorflow_estimator", "tf_keras")
 
 
 class _TensorFlow1(types.ModuleType):
@@ -22,15 +24,15 @@ class _TensorFlow1(types.ModuleType):
         return dir(tf.compat.v1)
 
 
-class _OurModules(importlib.abc.MetaPathFinder):
-    """Gives the real TensorFlow to those of this library's modules that are imported later."""
+class _WithTensorFlow2(importlib.abc.MetaPathFinder):
+    """Gives the real TensorFlow to later imports of this library, the real Estimator and Keras."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
-        is_ours = fullname.startswith("estimator_heads.")
+        is_ours = fullname.partition(".")[0] in _WRITTEN_FOR_TF2
         spec = machinery.PathFinder.find_spec(fullname, path) if is_ours else None
-        if spec is not None:
+        if spec is not None and spec.origin:
             patch_object(spec.loader, "exec_module", _with_the_real_tensorflow)
         return spec
 
@@ -45,7 +47,7 @@ def _with_the_real_tensorflow(execute: Function, module: types.ModuleType) -> No
 
 def pretend() -> None:
     """Modules that have imported TensorFlow already keep the real one."""
-    sys.meta_path.insert(0, _OurModules())
+    sys.meta_path.insert(0, _WithTensorFlow2())
     tf.compat.v1.disable_v2_behavior()
     graph_internals.restore_the_name_of_tensor()
     module = _TensorFlow1("tensorflow", tf.__doc__)
@@ -65,6 +67,9 @@ def pretend() -> None:
             and name not in ("compat", "keras")
         ):
             sys.modules[f"tensorflow.{name}"] = value
+    if not keras_compat.KERAS_3:  # Else importing it would turn `tf.keras` into the v2 form.
+        package = tf.compat.v1.keras.layers.__name__.rpartition(".")[0]
+        sys.modules["tensorflow.keras"] = sys.modules[package]
     old_modules.provide("tensorflow.contrib", "contrib")
     if not compat.SHIPS_ESTIMATOR:
         sys.modules["tensorflow.estimator"] = tf.compat.v1.estimator

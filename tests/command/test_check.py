@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,11 @@ def write(folder, files):
         (TF + "if hasattr(tf, 'a'):\n  tf.a\nif x:\n  tf.b", "b"),
         (TF + "try:\n  tf.a\nexcept KeyError:\n  pass", "a"),
         (TF + "try:\n  tf.a\nexcept (KeyError, AttributeError):\n  pass", ""),
+        (TF + "try:\n  tf.a()\nexcept Exception:\n  log()", "a"),
+        (TF + "try:\n  import y\nexcept ImportError:\n  pass\nelse:\n  tf.a", "a"),
+        (TF + "if MODEL_VERSION or hasattr(x, 'y'):\n  tf.a", "a"),
+        (TF + "a, b = tf.a, tf.b\nb.c", "a b b.c"),
+        ("from lib.old import *\ntf.a", "compat.v1.a"),
         ("from lib.old import tf\ntf.a\nimport lib\nlib.layers.b", "compat.v1.a layers.b"),
         (b"\xef\xbb\xbfimport tensorflow as tf\r\ntf.a\r\n", "a"),
         (b"# coding: latin-1\nimport tensorflow as tf  # \xe9\ntf.a", "a"),
@@ -49,6 +55,13 @@ def test_names_are_followed_through_aliases(tmp_path, source, expected):
     uses = [(file.name, str(use.name)) for file, use in CodeBase([tmp_path]).uses()]
     found = {name.partition(".")[2] for file, name in uses if file not in ("old.py", "__init__.py")}
     assert found - {"", *["compat.v1"] * ("lib" in str(source))} == set(expected.split())
+
+
+def test_a_module_of_a_package_is_started_by_name(tmp_path, monkeypatch):
+    main = "\nif __name__ == '__main__': pass"
+    write(tmp_path, {"pkg/task.py": "from . import model" + main, "pkg/tool.py": main})
+    monkeypatch.chdir(tmp_path)
+    assert CodeBase([Path("pkg")]).starts() == [["-m", "pkg.task"], ["pkg/tool.py"]]
 
 
 def check(folder, *arguments):

@@ -166,7 +166,8 @@ import numpy as np, tensorflow as tf, estimator_heads as eh
 from tensorflow.python.estimator.canned import head as head_lib
 from tensorflow_estimator.python.estimator.canned import head as real_head_lib
 
-assert head_lib is real_head_lib and head_lib._check_dense_labels_match_logits_and_reshape
+assert head_lib._check_dense_labels_match_logits_and_reshape
+assert head_lib._Head is real_head_lib._Head
 assert tf.estimator.Estimator.__module__.startswith("tensorflow_estimator")
 assert isinstance(eh.RegressionHead(), tf.compat.v2.estimator.Head)
 
@@ -191,6 +192,10 @@ def with_the_real_head(features, labels, mode):
     return head.create_estimator_spec(features, mode, logits, tf.cast(labels > 3, tf.int32))
 
 print(f"{tf.estimator.Estimator(with_the_real_head).evaluate(input_fn)['accuracy_baseline']:.2f}")
+
+model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[1])])
+model.compile(tf.keras.optimizers.legacy.SGD(), "mse")
+tf.keras.estimator.model_to_estimator(model)
 
 experimental = tf.compat.v1.estimator.experimental
 points = lambda: tf.data.Dataset.from_tensors([[0.0], [1.0], [10.0], [11.0]]).repeat(5)
@@ -226,6 +231,8 @@ def test_the_original_runs_our_heads_and_its_own_models(tmp_path, flags):
 
 TAGGER = """
 import tensorflow as tf
+from tensorflow.keras import layers
+assert hasattr(layers, "CuDNNLSTM") and tf.keras.backend.get_session
 outputs, _ = tf.contrib.rnn.LSTMBlockFusedCell(3)(tf.ones([4, 2, 1]), sequence_length=[4, 0])
 tags, _ = tf.contrib.crf.crf_decode(tf.transpose(outputs, [1, 0, 2]), tf.eye(3), [4, 0])
 with tf.train.MonitoredSession() as session:

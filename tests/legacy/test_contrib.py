@@ -30,7 +30,7 @@ def test_every_name_in_the_table_is_found():
     ]
     assert missing == []
     assert contrib.data.map_and_batch is v1.data.experimental.map_and_batch
-    with pytest.raises(AttributeError, match=r"no kfac\. Only tf\.contrib's"):
+    with pytest.raises(AttributeError, match=r"no kfac\. Only a part of tf\.contrib"):
         _ = contrib.kfac
     with pytest.raises(ImportError, match=r"no BoostedTreesRanker\. Use TensorFlow Decision"):
         from estimator_heads.contrib.estimator import BoostedTreesRanker  # noqa: F401
@@ -188,6 +188,13 @@ def test_a_data_frame_is_an_input():
         eh.pandas_input_fn(frame.assign(word=["a", None]), shuffle=False)
 
 
+def test_a_star_takes_moved_names_and_a_table_its_old_keyword():
+    names = {}
+    exec("from estimator_heads.contrib.data import *", names)
+    assert {"map_and_batch", "batch_and_drop_remainder"} <= names.keys()
+    assert contrib.lookup.index_table_from_tensor(mapping=["a", "b"])[tf.constant("b")] == 1
+
+
 def test_batches_drop_their_remainder():
     rows, data = tf.data.Dataset.range(5), contrib.data
     assert len(list(rows.apply(data.batch_and_drop_remainder(2)))) == 2
@@ -199,6 +206,7 @@ def test_batches_drop_their_remainder():
 def test_a_mirrored_strategy_takes_a_number_of_gpus(count, tmp_path):
     with tf.Graph().as_default():
         strategy = contrib.distribute.MirroredStrategy(num_gpus=count)
+    assert isinstance(strategy, contrib.distribute.MirroredStrategy)
     assert strategy.num_replicas_in_sync == (count or 1)
     estimator = eh.Estimator(line_model, tmp_path, eh.RunConfig(train_distribute=strategy))
     found = estimator.train(line_input(2), steps=1).evaluate(line_input(1))

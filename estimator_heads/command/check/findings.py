@@ -1,7 +1,9 @@
 """Decides which uses would fail, what to do about each, and how best to run the program."""
 
+import concurrent.futures
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +13,10 @@ from estimator_heads.command.check.sources import CodeBase, is_tensorflows
 from estimator_heads.command.check.uses import Name, Use
 from estimator_heads.launch_options import LaunchOptions
 
-_GONE = "Today's TensorFlow lacks it. Use its public replacement, or TensorFlow 2.15."
-_BARE_ERRORS = ("No module named", "has no attribute", "cannot import name")
-_EXTRAS = {"tensorboard": "tensorboard", "tf_keras": "tf-keras", "tf_slim": "tf-slim"}
+_GONE = "Today's TensorFlow lacks it. Use its public replacement."
+_NO_CONTRIB = "Take tf.contrib from `import tensorflow`, and run the program with --tf1."
+
+_Place = tuple[Path, Use]
 
 
 class Finding(NamedTuple):
@@ -30,26 +33,25 @@ class Trial:
     """What becomes of a code base under some flags.
 
     Attributes:
-        failures: The error of each use that would stop the program.
+        failures: The answer for each use that would stop the program.
     """
 
-    def __init__(self, code: CodeBase, options: LaunchOptions) -> None:
-        uses = list(code.uses())
+    def __init__(self, uses: Sequence[_Place], options: LaunchOptions) -> None:
         names = {x for _, use in uses for x in (use.name, use.unless_missing, *use.instead_of) if x}
         self.options = options
         self.answers = probe.look_up(set(filter(is_tensorflows, names)), options)
         self.failures = {
-            (file, use): error
+            (file, use): self.answers[use.name]
             for file, use in uses
-            if (error := self.answers[use.name].error) and _is_reached(use, self.answers)
+            if self.answers[use.name].error and _is_reached(use, self.answers)
         }
 
     @property
     def flags(self) -> list[str]:
         return ["--tf1"] * self.options.tf1 + ["--original"] * self.options.original
 
-    def advises(self, words: str) -> bool:
-        return any(words in error for error in self.failures.values())
+    def is_cured_by(self, remedy: str) -> bool:
+        return any(answer.remedy == remedy for answer in self.failures.values())
 
 
 class Outcome:
@@ -59,24 +61,57 @@ class Outcome:
         flags: For `estimator-heads run`.
         extras: Those that the program needs under these flags.
         remaining: How many uses still fail under them.
+        names: All of TensorFlow's that the program uses.
     """
 
     def __init__(self, code: CodeBase, options: LaunchOptions) -> None:
-        given = best = Trial(code, options)
-        if best.failures and not options.tf1:
-            best = _better(best, Trial(code, dataclasses.replace(options, tf1=True)))
-        wants_the_original = best.advises("--original") and not options.original
-        if wants_the_original and launch.has_the_original():
-            best = _better(best, Trial(code, dataclasses.replace(best.options, original=True)))
-            wants_the_original = False
-        self.flags = best.flags + ["--original"] * wants_the_original
+        trials = _ever_better_trials(list(code.uses()), options)
+        given, best = trials[0], trials[-1]
+        # Without the real package, only the advice can say that it would help.
+        is_untried = best.is_cured_by("--original") and not launch.has_the_original()
+        self.flags = best.flags + ["--original"] * is_untried
         self.extras = _extras(best, self.flags)
-        self.remaining = len(best.failures)
-        self.names = set(best.answers)
-        added = " ".join(flag for flag in best.flags if flag not in given.flags)
-        advice = dict.fromkeys(given.failures, f"Run the program with {added}.")
-        advice |= {place: _with_advice(error) for place, error in best.failures.items()}
-        self.findings = sorted({_finding(*place, text) for place, text in advice.items()})
+        self.remaining, self.names = len(best.failures), set(best.answers)
+        self.findings = sorted(
+            {
+                Finding(
+                    str(file), use.line, use.as_typed, str(use.name), _advice((file, use), trials)
+                )
+                for file, use in given.failures
+            }
+        )
+
+
+def _ever_better_trials(uses: Sequence[_Place], options: LaunchOptions) -> list[Trial]:
+    """The trial of the given flags, and then that of each further flag that helps."""
+    # Most of a trial is TensorFlow's start, so the first two run side by side.
+    both = dict.fromkeys([options.tf1, True])
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        choices = [dataclasses.replace(options, tf1=tf1) for tf1 in both]
+        given, *with_tf1 = threads.map(functools.partial(Trial, uses), choices)
+    trials = [given]
+    for trial in with_tf1:
+        is_a_tie = len(trial.failures) == len(given.failures)
+        if len(trial.failures) < len(given.failures) or (is_a_tie and given.is_cured_by("--tf1")):
+            trials.append(trial)
+    if trials[-1].is_cured_by("--original") and launch.has_the_original():
+        trial = Trial(uses, dataclasses.replace(trials[-1].options, original=True))
+        if len(trial.failures) < len(trials[-1].failures):
+            trials.append(trial)
+    return trials
+
+
+def _advice(place: _Place, trials: Sequence[Trial]) -> str:
+    given, best = trials[0], trials[-1]
+    if place not in best.failures:
+        added = [flag for flag in best.flags if flag not in given.flags]
+        return f"Run the program with {' '.join(added)}."
+    answers = [trial.failures[place] for trial in reversed(trials) if place in trial.failures]
+    advising = (each for each in answers if each.has_advice and each.remedy not in best.flags)
+    if answer := next(advising, None):
+        return str(answer.error)
+    is_contrib = "compat.v1.contrib" in str(place[1].name)
+    return f"{answers[0].error}. {_NO_CONTRIB if is_contrib else _GONE}"
 
 
 def _is_reached(use: Use, answers: Mapping[Name, probe.Answer]) -> bool:
@@ -87,24 +122,8 @@ def _is_reached(use: Use, answers: Mapping[Name, probe.Answer]) -> bool:
     return is_needed and not is_missing(use.unless_missing)
 
 
-def _better(first: Trial, second: Trial) -> Trial:
-    """In a tie, TensorFlow 1's names are still better for a program that asks for them."""
-    return second if len(second.failures) < len(first.failures) + first.advises("--tf1") else first
-
-
 def _extras(trial: Trial, flags: list[str]) -> list[str]:
-    packages = {answer.package for answer in trial.answers.values()}
-    extras = {extra for key, extra in _EXTRAS.items() if key in packages or trial.advises(extra)}
+    extras = {answer.extra for answer in trial.answers.values() if answer.extra}
     if "--original" in flags:
         return sorted(extras - {"tf-keras"} | {"original"})
     return sorted(extras | {"tf-keras"} if flags or "tf-slim" in extras else extras)
-
-
-def _with_advice(error: str) -> str:
-    """The library's own errors end in advice. Python's do not."""
-    is_bare = any(words in error for words in _BARE_ERRORS) and not error.endswith(".")
-    return f"{error}. {_GONE}" if is_bare else error
-
-
-def _finding(file: Path, use: Use, advice: str) -> Finding:
-    return Finding(str(file), use.line, use.as_typed, str(use.name), advice)

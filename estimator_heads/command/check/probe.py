@@ -13,6 +13,7 @@ from typing import NamedTuple
 from estimator_heads.command import launch
 from estimator_heads.command.check.uses import Name
 from estimator_heads.launch_options import LaunchOptions
+from estimator_heads.legacy import advice
 
 
 class Answer(NamedTuple):
@@ -20,11 +21,15 @@ class Answer(NamedTuple):
 
     Attributes:
         error: Why it is missing, or `None` if it was found.
-        package: The top-level package that defines what was found.
+        has_advice: Whether the error is the library's own, which ends in advice.
+        remedy: The flag or extra that the advice recommends.
+        extra: The extra that the name needs, whether or not that is installed.
     """
 
     error: str | None
-    package: str = ""
+    has_advice: bool = False
+    remedy: str = ""
+    extra: str = ""
 
 
 def look_up(names: Collection[Name], options: LaunchOptions) -> dict[Name, Answer]:
@@ -64,7 +69,9 @@ def _find(module: str, attributes: list[str], is_from: bool) -> Answer:
             elif inspect.ismodule(found) or inspect.isclass(found):
                 found = getattr(found, attribute)
     except Exception as error:  # The program would stop on any error at all.
-        return Answer(str(error))
+        ours = [x for x in (error, error.__cause__) if isinstance(x, advice.MissingNameError)]
+        remedy = ours[0].remedy if ours else ""
+        return Answer(str(error), bool(ours), remedy, remedy * (remedy in advice.EXTRAS.values()))
     owner = found if inspect.isclass(found) or inspect.isfunction(found) else type(found)
     home = found.__name__ if inspect.ismodule(found) else owner.__module__
-    return Answer(None, str(home).partition(".")[0])
+    return Answer(None, extra=advice.EXTRAS.get(str(home).partition(".")[0], ""))

@@ -12,6 +12,7 @@ from estimator_heads.command.check.findings import Outcome
 from estimator_heads.command.check.sources import CodeBase
 from estimator_heads.launch_options import LaunchOptions
 
+_MOST_PROGRAMS = 10
 _TPU_NOTE = "For its use_tpu=True, install the extra jax too, and add --engine=jax."
 
 
@@ -25,8 +26,8 @@ def run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> NoReturn:
     for path in given.paths:
         if not path.exists():
             parser.error(f"{str(path)!r} does not exist")
-        if path.suffix == ".ipynb":
-            parser.error(f"{str(path)!r} is a notebook. Export it as a script first")
+        if path.is_file() and path.suffix not in ("", ".py"):
+            parser.error(f"{str(path)!r} is no Python file. Export a notebook as a script first")
     launch.check_the_original(parser, given)
     code = CodeBase(given.paths)
     if not (code.files or code.unreadable):
@@ -43,6 +44,7 @@ def run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> NoReturn:
 
 
 def _as_json(code: CodeBase, outcome: Outcome) -> dict[str, object]:
+    commands = [_command(outcome, start) for start in code.starts()]
     return {
         "files": len(code.files),
         "missing": [finding._asdict() for finding in outcome.findings],
@@ -50,9 +52,11 @@ def _as_json(code: CodeBase, outcome: Outcome) -> dict[str, object]:
             {"file": str(file), "line": line, "advice": reason}
             for file, (line, reason) in code.unreadable.items()
         ],
+        "guarded": code.skipped,
         "missing_under_command": outcome.remaining,
         "extras": outcome.extras,
-        "command": _command(code, outcome),
+        "command": commands[0] if len(commands) == 1 else _command(outcome, ["PROGRAM.py"]),
+        "commands": commands,
     }
 
 
@@ -64,25 +68,33 @@ def _as_lines(code: CodeBase, outcome: Outcome) -> list[str]:
     missing = _counted(len({each.resolved for each in findings}), "name")
     summary = f"{missing} would fail, in {_counted(len(findings), 'place')}"
     summary = summary if findings else "nothing is missing"
-    lines.append(f"Read {_counted(len(code.files), 'file')}: {summary}.")
+    if code.files:
+        lines.append(f"Read {_counted(len(code.files), 'file')}: {summary}.")
     if code.unreadable:
         lines.append(f"{_counted(len(code.unreadable), 'file')} could not be read.")
+    if code.skipped:
+        lines.append(f"Skipped {_counted(code.skipped, 'use')} that the code guards.")
+    if not code.files:
+        return lines
     if outcome.remaining:
-        lines.append(f"With this command, {_counted(outcome.remaining, 'place')} would still fail:")
+        still = _counted(outcome.remaining, "place")
+        lines.append(
+            f"It is best run as follows. With the same flags, check lists {still} to mend."
+        )
     else:
         lines.append("Run it with:")
     if outcome.extras:
         lines.append(f"    pip install 'estimator-heads[{','.join(outcome.extras)}]'")
-    lines.append(f"    {_command(code, outcome)}")
+    starts = code.starts() or [["PROGRAM.py"]]
+    lines += [f"    {_command(outcome, start)}" for start in starts[:_MOST_PROGRAMS]]
+    if len(starts) > _MOST_PROGRAMS:
+        lines.append(f"    ... and {len(starts) - _MOST_PROGRAMS} more programs, likewise")
     uses_a_tpu = any(name.attributes[-1:] == ("TPUEstimator",) for name in outcome.names)
     return lines + [_TPU_NOTE] * (uses_a_tpu and "--original" not in outcome.flags)
 
 
-def _command(code: CodeBase, outcome: Outcome) -> str:
-    programs = [file for file, reader in code.files.items() if reader.is_a_program]
-    programs = programs or list(code.files)
-    program = str(programs[0]) if len(programs) == 1 else "PROGRAM.py"
-    return shlex.join(["estimator-heads", "run", *outcome.flags, program])
+def _command(outcome: Outcome, start: list[str]) -> str:
+    return shlex.join(["estimator-heads", "run", *outcome.flags, *start])
 
 
 def _counted(count: int, noun: str) -> str:

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from estimator_heads.command.check.uses import Name, Reader, Use
@@ -24,13 +24,39 @@ class CodeBase:
         self.files: dict[Path, Reader] = {}
         self.unreadable: dict[Path, tuple[int, str]] = {}
         for file in dict.fromkeys(file for path in paths for file in _python_files(path)):
-            self._read(file)
+            self._read(file, {})
         # A module is known by its last name, since it is unknown where the program starts from.
         self._exports: dict[tuple[str, str], list[Name]] = {}
         for file, reader in self.files.items():
             module = file.absolute().parent.name if file.stem == "__init__" else file.stem
             for identifier, name in reader.exports.items():
                 self._exports.setdefault((module, identifier), []).append(name)
+        for file, reader in self.files.items():
+            stars = {module.rpartition(".")[2] for module in reader.stars}
+            exports = self._exports.items() if stars else ()
+            if inherited := {key: names[0] for (module, key), names in exports if module in stars}:
+                self._read(file, inherited)
+
+    @property
+    def skipped(self) -> int:
+        """How many uses of TensorFlow's names the code guards."""
+        return sum(is_tensorflows(name) for each in self.files.values() for name in each.skipped)
+
+    def starts(self) -> list[list[str]]:
+        """For each file that is a program, the arguments with which Python starts it."""
+        programs = [file for file, reader in self.files.items() if reader.is_a_program]
+        if not programs and len(self.files) == 1:
+            programs = list(self.files)
+        return [self._start_of(file) for file in programs]
+
+    def _start_of(self, file: Path) -> list[str]:
+        """A module that imports its own package must be run by its name."""
+        path = Path(os.path.relpath(file)).with_suffix("")
+        roots = {use.name.module.partition(".")[0] for use in self.files[file].uses}
+        is_in_a_package = len(path.parts) > 1 and all(map(str.isidentifier, path.parts))
+        if is_in_a_package and roots & {"", path.parts[0]}:
+            return ["-m", ".".join(path.parts)]
+        return [str(file)]
 
     def uses(self) -> Iterator[tuple[Path, Use]]:
         """Each use of a name of TensorFlow's that the code base does not define itself."""
@@ -41,13 +67,13 @@ class CodeBase:
                 if is_tensorflows(name) and not f"{name}.".startswith(assigned):
                     yield file, dataclasses.replace(use, name=name)
 
-    def _read(self, file: Path) -> None:
+    def _read(self, file: Path, inherited: Mapping[str, Name]) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.files[file] = Reader(ast.parse(file.read_bytes()))
+                self.files[file] = Reader(ast.parse(file.read_bytes()), inherited)
         except SyntaxError as error:
-            reason = f"Python 2, or else not valid Python 3 ({error.msg}). Convert it, with 2to3."
+            reason = f"Python 2, or else not valid Python 3 ({error.msg}), so it was not checked."
             self.unreadable[file] = error.lineno or 1, reason
         except (OSError, RecursionError, ValueError) as error:
             self.unreadable[file] = 1, f"It cannot be read ({error})."

@@ -8,11 +8,12 @@ slim.conv2d(x)             uses Name("tensorflow", ("contrib", "slim", "conv2d")
 import ast
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-_CAUGHT = {"AttributeError", "BaseException", "Exception", "ImportError", "ModuleNotFoundError"}
-_ASKS_WHAT_EXISTS = ("hasattr(", "__version__", "VERSION", "TYPE_CHECKING")
+_MISSING = {"AttributeError", "ImportError", "ModuleNotFoundError"}
+_ANY_ERROR = {"BaseException", "Exception"}
+_ONLY_BINDS = (ast.Assign, ast.Import, ast.ImportFrom)
 
 
 class Name(NamedTuple):
@@ -62,13 +63,18 @@ class Reader(ast.NodeVisitor):
         uses: Those that nothing in the file guards.
         assigned: The names that the file defines itself, as `tf.gfile = tf.io.gfile` does.
         is_a_program: Whether the file asks if it is `__main__`.
+        skipped: The names that are used under a guard.
+        stars: The modules from which it imports `*`.
     """
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, inherited: Mapping[str, Name]) -> None:
         self.uses: list[Use] = []
         self.assigned: set[str] = set()
         self.is_a_program = False
+        self.skipped: list[Name] = []
+        self.stars: list[str] = []
         self._scope = collections.ChainMap[str, _Alias | None]()
+        self._scope.update({key: _Alias(name) for key, name in inherited.items()})
         self._guarded: list[Name] | None = None
         self._instead_of: tuple[Name, ...] = ()
         self._functions: list[tuple[ast.AST, collections.ChainMap[str, _Alias | None]]] = []
@@ -91,6 +97,8 @@ class Reader(ast.NodeVisitor):
             name = Name(module) if each.name == "*" else Name(module, (each.name,), is_from=True)
             self._use(name, each, str(name))
             self._bind(each.asname or each.name, name)
+            if each.name == "*":
+                self.stars.append(module)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         if (alias := self._alias_of(node)) is None:
@@ -111,8 +119,13 @@ class Reader(ast.NodeVisitor):
         if node.value is None:
             return
         self.visit(node.value)
-        alias = self._alias_of(node.value)
+        pairs = []
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                pairs += list(zip(target.elts, node.value.elts, strict=False))
+            else:
+                pairs.append((target, node.value))
+        for target, alias in [(target, self._alias_of(value)) for target, value in pairs]:
             if isinstance(target, ast.Name) and alias:
                 self._bind(target.id, alias.name, alias.is_guarded)
             else:
@@ -148,28 +161,37 @@ class Reader(ast.NodeVisitor):
     visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp
 
     def visit_If(self, node: ast.If | ast.IfExp) -> None:
-        test = ast.unparse(node.test)
-        self.is_a_program |= "__main__" in test
-        if any(words in test for words in _ASKS_WHAT_EXISTS):
+        self.is_a_program |= "__name__" in _identifiers(node.test)
+        if any(map(self._asks_what_tensorflow_has, ast.walk(node.test))):
             self._visit_guarded(list(ast.iter_child_nodes(node)))
         else:
             self.generic_visit(node)
 
     visit_IfExp = visit_If
 
+    def _asks_what_tensorflow_has(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(ast.Name("hasattr"), [subject, *_]):
+                alias = self._alias_of(subject)
+            case ast.Attribute(subject, "__version__" | "VERSION"):
+                alias = self._alias_of(subject)
+            case _:
+                return isinstance(node, ast.Name) and node.id == "TYPE_CHECKING"
+        return alias is not None and alias.name.module.startswith("tensorflow")
+
     def visit_Try(self, node: ast.Try) -> None:
-        handlers = [each for each in node.handlers if _catches_a_missing_name(each)]
+        handlers = [each for each in node.handlers if _allows_a_missing_name(each, node.body)]
         if not handlers:
             self.generic_visit(node)
             return
-        tried = self._visit_guarded([*node.body, *node.orelse])
+        tried = self._visit_guarded(node.body)
         aliases, before = dict(self._scope.maps[0]), self._instead_of
         self._instead_of = tuple(tried)
         for handler in handlers:
             self.visit(handler)
         self._instead_of = before
         self._scope.update({key: alias for key, alias in aliases.items() if alias})
-        for statement in node.finalbody:
+        for statement in [*node.orelse, *node.finalbody]:
             self.visit(statement)
 
     def _visit_guarded(self, nodes: Sequence[ast.AST]) -> list[Name]:
@@ -196,6 +218,7 @@ class Reader(ast.NodeVisitor):
             self.uses.append(Use(name, node.lineno, as_typed, self._instead_of, origin))
         else:
             self._guarded.append(name)
+            self.skipped.append(name)
 
     def _alias_of(self, node: ast.expr) -> _Alias | None:
         root, attributes = _root_of(node)
@@ -212,8 +235,12 @@ def _root_of(node: ast.expr) -> tuple[str, list[str]]:
     return node.id if isinstance(node, ast.Name) else "", attributes
 
 
-def _catches_a_missing_name(handler: ast.ExceptHandler) -> bool:
-    return handler.type is None or not _CAUGHT.isdisjoint(_identifiers(handler.type))
+def _allows_a_missing_name(handler: ast.ExceptHandler, tried: Sequence[ast.stmt]) -> bool:
+    """A `try` around a whole job, which reports any error, does not."""
+    caught = _ANY_ERROR if handler.type is None else set(_identifiers(handler.type))
+    only_binds = all(isinstance(each, _ONLY_BINDS) for each in tried)
+    goes_on = not any(isinstance(each, ast.Raise) for each in handler.body)
+    return goes_on and bool(caught & _MISSING or (caught & _ANY_ERROR and only_binds))
 
 
 def _identifiers(node: ast.AST) -> Iterator[str]:
