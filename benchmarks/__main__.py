@@ -48,6 +48,7 @@ RACES = [
     canned.wide_and_deep,
     ranking.sampled_softmax,
     ranking.slices,
+    ranking.intervals,
     ranking.grouped_auc,
 ]
 REPORTS = {"scaling": scaling.report, "traffic": lowered_jobs.report, "compiler": xla.report}

@@ -74,6 +74,15 @@ def slices():
         yield Race(f"Binary update with 20 slices, {rows:,} rows", 0.5, contenders)
 
 
+def intervals():
+    for rows, unit in ((1024, True), (16_384, True), (16_384, "user")):
+        weights, logits, labels = data.binary(rows)
+        features = {"w": weights, "user": np.arange(rows) // 8}
+        heads = {OURS: eh.BinaryClassHead("w", intervals=unit), "none": eh.BinaryClassHead("w")}
+        contenders = {who: _updating(head, features, logits, labels) for who, head in heads.items()}
+        yield Race(f"Binary update with `intervals={unit!r}`, {rows:,} rows", 0.5, contenders)
+
+
 def grouped_auc(rows=10_000_000, batch=100_000):
     _, logits, labels = data.binary(rows)
     users = np.random.default_rng(0).integers(rows // 20, size=rows)

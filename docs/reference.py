@@ -15,7 +15,7 @@ example. `eh.contrib` holds [the names of `tf.contrib`](migration.md) that old p
 
 # The names of `eh` itself are grouped by the part of the library that defines them.
 SECTIONS = {
-    "Heads": ("heads",),
+    "Heads": ("heads", "comparing"),
     "Specs": ("specs",),
     "The runner": ("runner", "legacy"),
     "Towers": ("replicated", "distribute", "tower_check"),

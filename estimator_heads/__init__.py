@@ -9,6 +9,7 @@ _import_paths.provide()
 # The command answers `--help` and starts a program without waiting for TensorFlow.
 if not _command.is_starting():
     from estimator_heads import export, metrics, plots, tpu, training
+    from estimator_heads.comparing.compare import compare
     from estimator_heads.distribute.batch_reductions import batch_mean, batch_sum
     from estimator_heads.distribute.whole_batch import whole_batch
     from estimator_heads.heads import (
@@ -130,6 +131,7 @@ __all__ = [
     "check_towers",
     "check_tpu",
     "classifier_parse_example_spec",
+    "compare",
     "contrib",
     "early_stopping",
     "export",

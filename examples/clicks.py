@@ -2,9 +2,9 @@
 
 The data are simulated. Some users click far more than others, which flatters the plain AUC: to
 rank one user's items, only the AUC within users counts. One country's clicks are mostly chance,
-which only its slice shows.
+which only its slice shows. The model is then compared with one that has seen a tenth of the rows.
 
-    python examples/clicks.py evaluation.png
+    python examples/clicks.py evaluation.png comparison.png
 """
 
 import sys
@@ -40,33 +40,50 @@ def input_fn(table: pd.DataFrame, epochs: int):
     return lambda: tf.data.Dataset.from_tensor_slices((features, labels)).repeat(epochs).batch(512)
 
 
-def model_fn(features, labels, mode):
-    users = tf.keras.layers.Embedding(USERS, 2)(features["user"])
-    items = tf.keras.layers.Embedding(ITEMS, 2)(features["item"])
-    head = eh.MultiTaskBinaryHead(
+def make_head() -> eh.Head:
+    return eh.MultiTaskBinaryHead(
         ["click", "conversion"],
         weight_column="seen",
         slices={"country": list(SHARES)},
+        intervals="user",  # One user's rows are not independent.
         extra_metrics=[
             eh.metrics.GroupedAUC("user"),
             eh.metrics.NormalizedEntropy(),
+            eh.metrics.BestF1(),
             eh.metrics.Curves(),
         ],
     )
+
+
+def model_fn(features, labels, mode):
+    users = tf.keras.layers.Embedding(USERS, 2)(features["user"])
+    items = tf.keras.layers.Embedding(ITEMS, 2)(features["item"])
     optimizer = tf.keras.optimizers.Adagrad(1.0, initial_accumulator_value=0.001)
-    return head.create_estimator_spec(features, mode, users + items, labels, optimizer)
+    return make_head().create_estimator_spec(features, mode, users + items, labels, optimizer)
 
 
-def main(picture: str) -> dict[str, float]:
-    table = impressions(80_000)
+def trained(table: pd.DataFrame, epochs: int) -> eh.Estimator:
     estimator = eh.Estimator(model_fn, config=eh.RunConfig(tf_random_seed=0))
-    estimator.train(input_fn(table[:60_000], epochs=3))
-    results = estimator.evaluate(input_fn(table[60_000:], epochs=1))
-    eh.plots.draw(results, picture, metrics=["auc/click", "grouped_auc/click", "auc/conversion"])
+    return estimator.train(input_fn(table, epochs))
+
+
+def main(evaluation: str = "evaluation.png", differences: str = "comparison.png") -> dict:
+    table = impressions(80_000)
+    held_out = input_fn(table[60_000:], epochs=1)
+    old, new = trained(table[:6_000], epochs=3), trained(table[:60_000], epochs=3)
+
+    results = new.evaluate(held_out)
+    shown = ["auc/click", "grouped_auc/click", "auc/conversion"]
+    eh.plots.draw(results, evaluation, metrics=shown)
+    for key in (*shown, "auc/click/country=Norway", "best_f1/click", "best_f1/threshold/click"):
+        low, high = results[f"{key}/low"], results[f"{key}/high"]
+        print(f"{key}: {results[key]:.3f} ({low:.3f} to {high:.3f})")
+
+    comparison = eh.compare(old, new, held_out, make_head())
+    eh.plots.draw(comparison, differences, metrics=shown)
+    print(comparison.to_dataframe().loc[shown].round(3))
     return results
 
 
 if __name__ == "__main__":
-    results = main(sys.argv[1] if len(sys.argv) > 1 else "evaluation.png")
-    for key in ("auc/click", "grouped_auc/click", "auc/click/country=Norway", "auc/conversion"):
-        print(f"{key}: {results[key]:.3f}")
+    main(*sys.argv[1:])

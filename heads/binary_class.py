@@ -1,12 +1,13 @@
 """Two classes, from one logit."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.export.outputs import ExportOutput, RegressionOutput
-from estimator_heads.heads.core import arguments, sigmoid
+from estimator_heads.heads.core import arguments, deployment, sigmoid
 from estimator_heads.heads.core.aliases import (
     LossFunction,
     Predictions,
@@ -14,6 +15,7 @@ from estimator_heads.heads.core.aliases import (
     WordsOrFile,
 )
 from estimator_heads.heads.core.classifier import Classifier
+from estimator_heads.heads.core.deployment import ByTask
 from estimator_heads.metrics import means
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind
@@ -44,6 +46,12 @@ class BinaryClassHead(Classifier):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
+        prediction_threshold: The probability above which the positive class is predicted, and
+            counted by `accuracy`, `precision`, `recall` and their kin. Defaults to one half.
+        calibration: A `(scale, shift)`. Predictions, metrics and exports then see
+            `scale * logits + shift`, and the training loss does not.
 
     Example:
         `BinaryClassHead(weight_column="weight", label_vocabulary=["ham", "spam"])`
@@ -65,6 +73,9 @@ class BinaryClassHead(Classifier):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
+        prediction_threshold: ByTask | None = None,
+        calibration: Sequence[ByTask] | None = None,
     ) -> None:
         super().__init__(
             Kind.BINARY,
@@ -80,7 +91,12 @@ class BinaryClassHead(Classifier):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
+        owner, tasks = self._owner, ["positive"]
+        cutoffs = deployment.cutoffs(owner, prediction_threshold, tasks)
+        self.task = dataclasses.replace(self.task, cutoffs=cutoffs)
+        self._calibration = deployment.calibration(owner, calibration, tasks)
         self._thresholds = validation.probabilities(self._owner, "thresholds", thresholds)
         self._binning = arguments.binning(self._owner, auc_thresholds)
 
@@ -98,12 +114,12 @@ class BinaryClassHead(Classifier):
         return negative * (1 - labels) + positive * labels
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
-        logistic = tf.sigmoid(logits)
+        logistic, margins = tf.sigmoid(logits), self.task.margins(logits)
         return {
             "logits": logits,
             "logistic": logistic,
             "probabilities": tf.concat([tf.sigmoid(-logits), logistic], -1),
-            **self.class_predictions(tf.concat([tf.zeros_like(logits), logits], -1)),
+            **self.class_predictions(tf.concat([tf.zeros_like(logits), margins], -1)),
         }
 
     def signatures(self, predictions: Predictions) -> dict[str, ExportOutput]:

@@ -36,6 +36,8 @@ class LogisticRegressionHead(RegressionHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `LogisticRegressionHead(weight_column="impressions")`
@@ -52,6 +54,7 @@ class LogisticRegressionHead(RegressionHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         link = tf.sigmoid if inverse_link_fn is None else inverse_link_fn
         has_own_loss = loss_fn is not None or self.unreduced_loss is not sigmoid.cross_entropy
@@ -67,6 +70,7 @@ class LogisticRegressionHead(RegressionHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     valid_labels = staticmethod(sigmoid.valid_labels)

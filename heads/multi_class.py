@@ -39,6 +39,8 @@ class MultiClassHead(Classifier):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `MultiClassHead(3, label_vocabulary=["cat", "dog", "fox"], label_smoothing=0.1)`
@@ -60,6 +62,7 @@ class MultiClassHead(Classifier):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         super().__init__(
             Kind.MULTI_CLASS,
@@ -75,6 +78,7 @@ class MultiClassHead(Classifier):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
         self._top_k = arguments.top_k(self._owner, top_k, n_classes)
 

@@ -300,6 +300,19 @@ class MultiHead(Head):
         twin.heads = heads
         return twin
 
+    def _for_comparing(self, unit: str | None, row_number: str) -> Head:
+        heads = [head._for_comparing(unit, row_number) for head in self.heads.values()]
+        return MultiHead(heads, self._weights or None)
+
+    def _logits_among(self, predictions: object) -> dict[str, Any]:
+        """An export has joined each pair of a head's name and a key with a slash."""
+        items = predictions.items() if isinstance(predictions, Mapping) else ()
+        found = {"/".join(key) if isinstance(key, tuple) else key: value for key, value in items}
+        return {
+            name: head._logits_among({k.removeprefix(f"{name}/"): v for k, v in found.items()})
+            for name, head in self.heads.items()
+        }
+
     def _map_by_output(self, convert: Callable[[Head, Any], Any], value: Labels) -> Any:
         parts = self._as_dict(value)
         if not isinstance(parts, Mapping):

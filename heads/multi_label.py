@@ -56,6 +56,8 @@ class MultiLabelHead(Classifier):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `MultiLabelHead(3, label_vocabulary=["news", "sport", "tech"], prediction_threshold=0.5)`
@@ -83,6 +85,7 @@ class MultiLabelHead(Classifier):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         super().__init__(
             Kind.MULTI_LABEL,
@@ -98,6 +101,7 @@ class MultiLabelHead(Classifier):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
         owner, argument = self._owner, "classes_for_class_based_metrics"
         if loss_fn is not None and self._class_weights:

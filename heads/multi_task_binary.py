@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from estimator_heads import validation
-from estimator_heads.heads.core import arguments, checks, masks, sigmoid
+from estimator_heads.heads.core import arguments, checks, deployment, masks, sigmoid
 from estimator_heads.heads.core.aliases import (
     LossFunction,
     Predictions,
     WeightColumn,
 )
+from estimator_heads.heads.core.deployment import ByTask
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
@@ -41,6 +42,12 @@ class MultiTaskBinaryHead(SingleHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
+        prediction_threshold: The probability above which a task's answer is yes, in `class_ids`
+            and the metrics: one number, or a list or dict with one for each task.
+        calibration: A `(scale, shift)`, each given like the threshold. Predictions, metrics and
+            exports then see `scale * logits + shift`, and the training loss does not.
 
     Example:
         `MultiTaskBinaryHead(["toxic", "soluble"], weight_column="measured")`
@@ -60,12 +67,17 @@ class MultiTaskBinaryHead(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
+        prediction_threshold: ByTask | None = None,
+        calibration: Sequence[ByTask] | None = None,
     ) -> None:
         owner = checks.owner(type(self), name)
         names = validation.words(owner, "task_names", task_names)
         validation.count(owner, "the number of task_names", len(names), 1, MOST_COLUMNS)
+        cutoffs = deployment.cutoffs(owner, prediction_threshold, names)
+        self._calibration = deployment.calibration(owner, calibration, names)
         super().__init__(
-            Task(Kind.MULTI_TASK, len(names), names),
+            Task(Kind.MULTI_TASK, len(names), names, cutoffs),
             weight_column=weight_column,
             loss_reduction=loss_reduction,
             loss_fn=loss_fn,
@@ -73,6 +85,7 @@ class MultiTaskBinaryHead(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
         self._ignored = masks.IgnoredLabels.of(owner, ignore_label, loss_fn)
         self._smoothing = arguments.smoothing(owner, label_smoothing)
@@ -87,7 +100,7 @@ class MultiTaskBinaryHead(SingleHead):
         return sigmoid.smoothed(labels, self._smoothing)
 
     def numeric_predictions(self, logits: tf.Tensor) -> Predictions:
-        class_ids = tf.cast(logits > 0, tf.int64)
+        class_ids = tf.cast(self.task.margins(logits) > 0, tf.int64)
         return {"logits": logits, "probabilities": tf.sigmoid(logits), "class_ids": class_ids}
 
     def own_metrics(self) -> list[Metric]:

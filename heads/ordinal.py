@@ -37,6 +37,8 @@ class OrdinalHead(MultiClassHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `OrdinalHead(3, label_vocabulary=["poor", "fair", "good"])`
@@ -58,6 +60,7 @@ class OrdinalHead(MultiClassHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         super().__init__(
             n_classes,
@@ -73,6 +76,7 @@ class OrdinalHead(MultiClassHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     @property

@@ -38,6 +38,8 @@ class QuantileRegressionHead(SingleHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `QuantileRegressionHead([0.1, 0.5, 0.9])`
@@ -54,6 +56,7 @@ class QuantileRegressionHead(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         self.quantiles = validation.probabilities(owner, "quantiles", quantiles)
@@ -68,7 +71,10 @@ class QuantileRegressionHead(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
+
+    _keys_of_logits = ("predictions", "logits")
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         errors, quantiles = labels - logits, tf.constant(self.quantiles)

@@ -49,12 +49,15 @@ class RankingHead(SingleHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `RankingHead("pairwise_logistic", top_k=[1, 10])`
     """
 
     _reads_step_mask = False
+    _keys_of_logits = ("scores", "logits")
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class RankingHead(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         # TensorFlow Ranking's names for the losses have this ending.
@@ -83,6 +87,7 @@ class RankingHead(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -34,6 +34,8 @@ class RegressionHead(SingleHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `RegressionHead(loss_fn=tf.keras.losses.Huber(), extra_metrics=[eh.metrics.R2()])`
@@ -51,6 +53,7 @@ class RegressionHead(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         task = Task(Kind.REGRESSION, validation.count(owner, "label_dimension", label_dimension, 1))
@@ -72,7 +75,9 @@ class RegressionHead(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
+        self._keys_of_logits = ("logits",) if inverse_link_fn else ("predictions", "logits")
         self._inverse_link = inverse_link_fn
 
     def unreduced_loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -54,6 +54,8 @@ class RetrievalHead(SingleHead):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `RetrievalHead(32, temperature=0.05, sampling_probability_column="item_frequency")`
@@ -72,6 +74,7 @@ class RetrievalHead(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         self._dimension = validation.count(owner, "embedding_dimension", embedding_dimension, 1)
@@ -89,6 +92,7 @@ class RetrievalHead(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     @property
@@ -150,6 +154,12 @@ class RetrievalHead(SingleHead):
 
     def activation(self, logits: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.multiply(*tf.split(logits, 2, -1)), -1, keepdims=True)
+
+    def _logits_among(self, predictions: object) -> Logits:
+        keys = [f"{side}_embedding" for side in _SIDES]
+        if isinstance(predictions, Mapping) and predictions.keys() >= set(keys):
+            return {side: predictions[key] for side, key in zip(_SIDES, keys, strict=True)}
+        return super()._logits_among(predictions)
 
     def own_metrics(self) -> list[Metric]:
         return [HitRate(tuple((k, f"recall@{k}") for k in self._top_k))] if self._top_k else []

@@ -46,6 +46,8 @@ class SampledSoftmaxHead(Classifier):
         extra_metrics: `eh.metrics` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
 
     Example:
         `SampledSoftmaxHead(tf.compat.v1.get_variable("items", [1_000_000, 64]), n_samples=1024)`
@@ -73,6 +75,7 @@ class SampledSoftmaxHead(Classifier):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         classes, self._dimension = _table_shape(owner, weights, biases)
@@ -91,6 +94,7 @@ class SampledSoftmaxHead(Classifier):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     @property

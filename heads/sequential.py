@@ -147,6 +147,13 @@ class SequentialHeadWrapper(Forwarding):
     def _output_heads(self) -> tuple[Head, ...]:
         return self.static_head._output_heads
 
+    def _for_comparing(self, unit: str | None, row_number: str) -> Head:
+        inner = self.static_head._for_comparing(unit, row_number)
+        return SequentialHeadWrapper(inner, self.input_sequence_mask_key, self._stepwise)
+
+    def _logits_among(self, predictions: object) -> Any:
+        return self.static_head._logits_among(predictions)
+
     def _map_by_output(self, convert: Callable[[Head, Any], Any], value: Labels) -> Any:
         return self.static_head._map_by_output(convert, value)
 

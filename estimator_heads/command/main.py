@@ -3,12 +3,13 @@
 import argparse
 
 import estimator_heads
-from estimator_heads.command import launch
+from estimator_heads.command import launch, score
 from estimator_heads.command.check import report
 
 _SUBCOMMANDS = {
     "check": (report, "Say what an old program lacks, without running it."),
     "run": (launch, "Run a tf.estimator program as python would."),
+    "score": (score, "Write an export's predictions for a CSV or TFRecord file."),
 }
 
 

@@ -8,6 +8,7 @@ metrics["f1/macro"].result()
 
 from estimator_heads.metrics.base import Counts, Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.buckets import Buckets
 from estimator_heads.metrics.calibration import (
     CalibrationError,
     CalibrationRatio,
@@ -22,6 +23,12 @@ from estimator_heads.metrics.classes import (
 )
 from estimator_heads.metrics.curves import Curves
 from estimator_heads.metrics.grouped_auc import GroupedAUC
+from estimator_heads.metrics.operating_points import (
+    BestF1,
+    PlattScaling,
+    PrecisionAtRecall,
+    RecallAtPrecision,
+)
 from estimator_heads.metrics.ranking import AveragePrecision, MacroAUC
 from estimator_heads.metrics.regression import MAE, R2, RMSE
 
@@ -32,6 +39,8 @@ __all__ = [
     "RMSE",
     "AveragePrecision",
     "Batch",
+    "BestF1",
+    "Buckets",
     "CalibrationError",
     "CalibrationRatio",
     "ConfusionMatrix",
@@ -44,6 +53,9 @@ __all__ = [
     "NormalizedEntropy",
     "PerClassPrecision",
     "PerClassRecall",
+    "PlattScaling",
+    "PrecisionAtRecall",
+    "RecallAtPrecision",
     "Task",
     "TopKAccuracy",
 ]

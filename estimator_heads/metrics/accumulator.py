@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from estimator_heads import compat, placement
+from estimator_heads.metrics.jackknife import LeftOut
 from estimator_heads.metrics.layout import Layout, Packed
+from estimator_heads.metrics.sliced_layout import SlicedLayout
 from estimator_heads.shapes import known_size
 from estimator_heads.type_aliases import TensorLike
 
@@ -131,6 +133,13 @@ class Accumulator:
 
     def results(self) -> Mapping[str, tf.Tensor]:
         return self.layout.results(self.state())
+
+    def left_out(self) -> list[tuple[list[str], LeftOut]]:
+        """The keys of results that have intervals, with their values without each group."""
+        layout = getattr(self.layout, "sums", self.layout)
+        if not (isinstance(layout, SlicedLayout) and layout.estimates):
+            return []
+        return [(layout.estimates, layout.left_out(self.state()))]
 
     def reset(self) -> Any:
         if self._changes is not None:

@@ -35,6 +35,8 @@ class Counts:
         cells: Integer positions in the flattened result, of any shape.
         weights: What to add at each position, shaped like `cells`.
         shape: The shape of the dense tensor that `Metric.result` gets.
+        may_be_coarser: Whether `result` also works with up to 16 neighbours on the last axis merged
+            into one cell. That saves memory for intervals.
 
     Example:
         `Counts(batch.labels, batch.weights, (batch.task.classes,))` weighs each class.
@@ -43,6 +45,7 @@ class Counts:
     cells: tf.Tensor
     weights: tf.Tensor
     shape: tuple[int, ...]
+    may_be_coarser: bool = False
 
 
 Sums = Mapping[str, tf.Tensor | Counts]

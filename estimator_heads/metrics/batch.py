@@ -32,6 +32,7 @@ class Task:
         kind: Decides the shapes of labels and losses, and which metrics fit.
         columns: The width of the predictions: classes, tasks, outputs or quantiles. 1 if binary.
         names: A name for each class or task, where it has one.
+        cutoffs: For yes-or-no columns, the logit above which each is a yes, if that is not 0.
 
     Example:
         `Task(Kind.MULTI_CLASS, columns=3, names=("cat", "dog", "fox"))`
@@ -40,6 +41,7 @@ class Task:
     kind: Kind
     columns: int
     names: tuple[str, ...] | None = None
+    cutoffs: tuple[float, ...] | None = None
 
     @property
     def classes(self) -> int:
@@ -60,6 +62,10 @@ class Task:
     def loss_width(self) -> int:
         """How many losses each row has, and so how many weights."""
         return self.columns if self.kind in (Kind.REGRESSION, Kind.MULTI_TASK) else 1
+
+    def margins(self, logits: tf.Tensor) -> tf.Tensor:
+        """Positive where the answer is yes."""
+        return logits if self.cutoffs is None else logits - self.cutoffs
 
     def name_of(self, index: int) -> str:
         """What a class or task is called in the keys of metrics."""
@@ -88,6 +94,7 @@ class Batch:
         rivals: Of a retrieval head, `[rows, 2]`: how many wrong answers score above the right
             one, and how many tie with it.
         real: Like `weights`, 0 at padding and ignored labels and 1 elsewhere, if there are any.
+        groups: For intervals, each row's group of the jackknife, as int64 `[rows, 1]`.
     """
 
     task: Task
@@ -101,6 +108,7 @@ class Batch:
     item_weights: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     rivals: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     real: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
+    groups: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property

@@ -19,7 +19,7 @@ _MOST_CLASSES = 2048
 def predicted_class(batch: Batch) -> tf.Tensor:
     """The id of each row's likeliest class, as int64 `[rows, 1]`."""
     if batch.task.kind is Kind.BINARY:
-        return tf.cast(batch.logits > 0, tf.int64)
+        return tf.cast(batch.task.margins(batch.logits) > 0, tf.int64)
     return tf.expand_dims(tf.argmax(_class_scores(batch), 1), 1)
 
 
@@ -51,7 +51,7 @@ def _label_shares(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
 def _class_counts(batch: Batch) -> Sums:
     """For each class, the weight of the rows that are predicted as it, labelled as it, and both."""
     if batch.task.kind in (Kind.MULTI_LABEL, Kind.MULTI_TASK):
-        yes = tf.cast(batch.logits > 0, tf.float32)
+        yes = tf.cast(batch.task.margins(batch.logits) > 0, tf.float32)
         columns = {"predicted": yes, "actual": batch.labels, "hit": yes * batch.labels}
         return {key: batch.total(values, axis=0) for key, values in columns.items()}
     predicted, shape = batch.shared(predicted_class), (batch.task.classes,)

@@ -4,15 +4,13 @@ import dataclasses
 import math
 
 import numpy as np
-import numpy.typing as npt
 import tensorflow as tf
 
 from estimator_heads import validation
 from estimator_heads.metrics import base
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.histogram import Binning, every_column, histogram, logit_edges
-from estimator_heads.shapes import known_size
+from estimator_heads.metrics.histogram import Above, by_task_or_pooled
 
 ROC, PRECISION_RECALL = "curves/roc", "curves/precision_recall"
 CALIBRATION, BY_THRESHOLD = "curves/calibration", "curves/by_threshold"
@@ -58,11 +56,10 @@ class Curves(Metric):
         return super().why_unsuitable(task) or too_many or None
 
     def sums(self, batch: Batch) -> Sums:
-        has_tasks = batch.task.kind is Kind.MULTI_TASK
-        return batch.shared(histogram, every_column(batch.task) if has_tasks else Binning())
+        return by_task_or_pooled(batch)
 
     def result(self, sums: Totals) -> Result:
-        above = _Above(sums["negatives"], sums["positives"])
+        above = Above(sums["negatives"], sums["positives"])
         curves = {**self._rates(above), CALIBRATION: self._calibration(above)}
         curves[BY_THRESHOLD] = _by_threshold(above)
         if sums.task.kind is not Kind.MULTI_TASK:
@@ -70,7 +67,7 @@ class Curves(Metric):
         by_task = (base.by_name(key, curve, sums.task) for key, curve in curves.items())
         return {key: curve for named in by_task for key, curve in named.items()}
 
-    def _rates(self, above: "_Above") -> dict[str, tf.Tensor]:
+    def _rates(self, above: Above) -> dict[str, tf.Tensor]:
         distance = (_as_shares(above.negatives) + _as_shares(above.positives)) / 2
         cuts = _cuts(distance, self.points)
         false, true = _at(above.negatives, cuts), _at(above.positives, cuts)
@@ -83,7 +80,7 @@ class Curves(Metric):
             PRECISION_RECALL: tf.stack([recall, precision, thresholds], -1),
         }
 
-    def _calibration(self, above: "_Above") -> tf.Tensor:
+    def _calibration(self, above: Above) -> tf.Tensor:
         weights = above.negatives + above.positives
         cuts = _cuts(_as_shares(weights), self.bins + 1)
         predicted, positives, weight = (
@@ -93,21 +90,7 @@ class Curves(Metric):
         return tf.stack([predicted / weight, positives / weight, weight], -1)
 
 
-class _Above:
-    """What lies above each edge of the bins, from the highest edge down: `[histograms, edges]`."""
-
-    def __init__(self, negatives: tf.Tensor, positives: tf.Tensor) -> None:
-        self.dtype = negatives.dtype.as_numpy_dtype
-        self.edges = logit_edges(known_size(negatives, 1))[::-1]
-        self.thresholds = _sigmoid(self.edges)
-        centres = _sigmoid((self.edges[1:] + self.edges[:-1]) / 2)[::-1]
-        self.negatives, self.positives, self.probabilities = (
-            tf.pad(tf.cumsum(tf.reverse(bins, [1]), 1), [[0, 0], [1, 0]])
-            for bins in (negatives, positives, (negatives + positives) * centres)
-        )
-
-
-def _by_threshold(above: _Above) -> tf.Tensor:
+def _by_threshold(above: Above) -> tf.Tensor:
     """The table that TensorBoard's plugin for precision-recall curves reads."""
     inner = np.linspace(0, 1, EVEN_THRESHOLDS)[1:-1]
     logits = np.array([-math.inf, *np.log(inner / (1 - inner)), math.inf])
@@ -134,7 +117,3 @@ def _as_shares(totals: tf.Tensor) -> tf.Tensor:
 
 def _steps(totals: tf.Tensor) -> tf.Tensor:
     return totals[:, 1:] - totals[:, :-1]
-
-
-def _sigmoid(logits: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
-    return np.exp(-np.logaddexp(0, -logits))

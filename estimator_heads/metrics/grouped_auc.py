@@ -1,7 +1,6 @@
 """The AUC within groups, such as users or searches, which no sum of fixed size can give."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy.typing as npt
 from estimator_heads import validation
 from estimator_heads.metrics.base import Metric, Result, Sums, Totals
 from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.jackknife import GROUPS
 
 _Vector = npt.NDArray[Any]
 
@@ -25,14 +25,16 @@ class GroupedAUC(Metric):
     order and batching, and NaN if no group has both classes. A multi-task head reports each task,
     and their mean. A row is left out if its id is `""`, or is absent from a sparse feature.
 
-    The rows are kept on the host: 8 bytes each, plus 12 for each task and 2 for each sliced
+    The rows are kept on the host: 9 bytes each, plus 12 for each task and 2 for each sliced
     feature. A distinct string id takes some 150 bytes more. Computing the result briefly takes
-    another 100 bytes a row. It cannot run under XLA, or across several workers.
+    another 100 bytes a row. Its interval takes its own groups for the units. It cannot run under
+    XLA, or across several workers.
 
     Args:
         feature: The name of the feature that holds each row's group, as strings or integers.
         name: The key of the result.
         max_rows: More rows than this since the last reset are an error.
+        weighting: `"rows"`, or `"equal"` to give each group the same weight.
 
     Example:
         `BinaryClassHead(extra_metrics=[GroupedAUC("user_id")])`
@@ -41,6 +43,7 @@ class GroupedAUC(Metric):
     feature: str
     name: str = "grouped_auc"
     max_rows: int = 50_000_000
+    weighting: str = dataclasses.field(default="rows", kw_only=True)
     higher_is_better = True
     kinds = (Kind.BINARY, Kind.MULTI_TASK)
 
@@ -48,6 +51,7 @@ class GroupedAUC(Metric):
         validation.words("GroupedAUC", "feature", [self.feature])
         validation.words("GroupedAUC", "name", [self.name])
         validation.count("GroupedAUC", "max_rows", self.max_rows, least=1)
+        validation.choice("GroupedAUC", "weighting", self.weighting, ("rows", "equal"))
 
     @property
     def required_features(self) -> tuple[str]:  # type: ignore[override]
@@ -65,19 +69,39 @@ class GroupedAUC(Metric):
         tasks = task.names if task.kind is Kind.MULTI_TASK else None
         return [self.name, *(f"{self.name}/{name}" for name in tasks or ())]
 
-    def of_rows(self, task: Task, rows: _Vector) -> list[float]:
-        """The results for records of `groups`, and of `logits`, `labels` and `weights` by task."""
+    def of_rows(self, task: Task, rows: _Vector) -> _Vector:
+        """For records of `groups`, their `units`, and `logits`, `labels` and `weights` by task.
+
+        Returns:
+            For each key: the result, the result without each of the jackknife's groups, and how
+            many of those count.
+        """
         columns = zip(rows["logits"].T, rows["labels"].T, rows["weights"].T, strict=True)
-        by_task = [grouped_auc(rows["groups"], *column) for column in columns]
-        defined = [value for value in by_task if not math.isnan(value)]
-        mean = sum(defined) / len(defined) if defined else math.nan
-        return [mean, *by_task] if task.kind is Kind.MULTI_TASK else [mean]
+        by_task = np.array([self._of_a_task(rows, *column) for column in columns])
+        if task.kind is not Kind.MULTI_TASK:
+            return by_task
+        defined = by_task[~np.isnan(by_task[:, 0])]
+        mean = [*defined[:, :-1].mean(0), defined[:, -1].min()] if len(defined) else by_task[0]
+        return np.array([mean, *by_task])
+
+    def _of_a_task(self, rows: _Vector, *columns: _Vector) -> _Vector:
+        places, areas, weights = _areas(rows["groups"], *columns)
+        weights = np.ones_like(weights) if self.weighting == "equal" else weights
+        sums = [np.bincount(rows["units"][places], x, GROUPS) for x in (areas * weights, weights)]
+        totals, weights = (each.sum() - np.array([0, *each]) for each in sums)
+        with np.errstate(invalid="ignore"):
+            return np.array([*totals / weights, np.count_nonzero(sums[1])])
 
 
-def grouped_auc(groups: _Vector, logits: _Vector, labels: _Vector, weights: _Vector) -> float:
-    """The metric of one task. A tie counts half, and a soft label counts for both classes."""
+def _areas(
+    groups: _Vector, logits: _Vector, labels: _Vector, weights: _Vector
+) -> tuple[_Vector, _Vector, _Vector]:
+    """For each group that has both classes: the place of one of its rows, its AUC and its weight.
+
+    A tie counts half, and a soft label counts for both classes.
+    """
     if not len(groups):
-        return math.nan
+        return np.zeros(0, int), np.zeros(0), np.zeros(0)
     order = np.lexsort((logits, groups))
     groups, weights = groups[order], weights[order].astype(np.float64)
     starts_a_group = _differs_from_the_last(groups)
@@ -88,14 +112,12 @@ def grouped_auc(groups: _Vector, logits: _Vector, labels: _Vector, weights: _Vec
     firsts, group = np.flatnonzero(starts_a_group[ties]), np.cumsum(starts_a_group[ties]) - 1
     group_positives, group_negatives = (np.add.reduceat(x, firsts) for x in (positives, negatives))
     has_both = (group_positives > 0) & (group_negatives > 0)
-    if not has_both.any():
-        return math.nan
     # As shares of their group, light groups lose no digits in a running sum behind heavy ones.
     shares = negatives / np.where(has_both, group_negatives, np.inf)[group]
     below = np.cumsum(shares) - shares
     wins = np.add.reduceat(positives * (below - below[firsts][group] + shares / 2), firsts)
     areas = wins[has_both] / group_positives[has_both]
-    return float(np.average(areas, weights=(group_positives + group_negatives)[has_both]))
+    return order[ties[firsts[has_both]]], areas, (group_positives + group_negatives)[has_both]
 
 
 def _differs_from_the_last(values: _Vector) -> _Vector:

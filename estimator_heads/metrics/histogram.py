@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from estimator_heads import placement
 from estimator_heads.metrics.base import Counts, Sums
-from estimator_heads.metrics.batch import Batch, Task
+from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.shapes import known_size
 
 # A logit's bin adds two scales of its magnitude. The even one separates logits that crowd around
 # a base rate. The logarithmic one separates those that are all tiny, or all huge.
@@ -53,10 +54,17 @@ def histogram(batch: Batch, binning: Binning) -> Sums:
     if count > 1:
         cells += np.arange(count, dtype=cells.dtype.as_numpy_dtype) * bins
     positives = weights * labels
+    are_fine = binning.thresholds is None
     return {
-        "negatives": Counts(cells, weights - positives, (count, bins)),
-        "positives": Counts(cells, positives, (count, bins)),
+        "negatives": Counts(cells, weights - positives, (count, bins), are_fine),
+        "positives": Counts(cells, positives, (count, bins), are_fine),
     }
+
+
+def by_task_or_pooled(batch: Batch) -> Sums:
+    """The histogram of logits that a head's AUC keeps by default."""
+    has_tasks = batch.task.kind is Kind.MULTI_TASK
+    return batch.shared(histogram, every_column(batch.task) if has_tasks else Binning())
 
 
 def _logit_bins(logits: tf.Tensor, histograms: int) -> tuple[tf.Tensor, int]:
@@ -93,3 +101,21 @@ def probability_bins(probabilities: tf.Tensor, bins: int) -> tf.Tensor:
 
 def _clipped(cells: tf.Tensor, bins: int) -> tf.Tensor:
     return tf.minimum(tf.maximum(cells, 0), bins - 1)
+
+
+class Above:
+    """What lies above each edge of the bins, from the highest edge down: `[histograms, edges]`."""
+
+    def __init__(self, negatives: tf.Tensor, positives: tf.Tensor) -> None:
+        self.dtype = negatives.dtype.as_numpy_dtype
+        self.edges = logit_edges(known_size(negatives, 1))[::-1]
+        self.thresholds = _sigmoid(self.edges)
+        centres = _sigmoid((self.edges[1:] + self.edges[:-1]) / 2)[::-1]
+        self.negatives, self.positives, self.probabilities = (
+            tf.pad(tf.cumsum(tf.reverse(bins, [1]), 1), [[0, 0], [1, 0]])
+            for bins in (negatives, positives, (negatives + positives) * centres)
+        )
+
+
+def _sigmoid(logits: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    return np.exp(-np.logaddexp(0, -logits))

@@ -10,10 +10,12 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from estimator_heads import placement, validation
+from estimator_heads import lookup, placement, validation
+from estimator_heads.metrics import jackknife
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.batch import Batch, Task
 from estimator_heads.metrics.grouped_auc import NO_ID, GroupedAUC
+from estimator_heads.metrics.jackknife import GROUPS, LeftOut
 from estimator_heads.metrics.layout import HeadLayout, KeptRows, Packed
 from estimator_heads.metrics.means import AverageLoss
 from estimator_heads.metrics.slicing import Slicing
@@ -30,33 +32,35 @@ class RowKeepingLayout:
         task: Task,
         sums: HeadLayout,
         metrics: Sequence[GroupedAUC],
-        slicing: Slicing | None,
+        slicing: Slicing,
+        has_intervals: bool,
     ) -> None:
         self.owner, self.task, self.metrics, self.slicing = owner, task, metrics, slicing
-        self._sums, self.size = sums, sums.size
-        self.keys = [*sums.keys, *(key for metric in metrics for key in self.keys_of(metric))]
+        self.sums, self.size = sums, sums.size
+        self.has_intervals = has_intervals
+        own = [key for metric in metrics for key in self.keys_of(metric)]
+        self.keys = [*sums.keys, *own, *jackknife.interval_keys(own * has_intervals)]
         validation.distinct(owner, "the keys of the metrics", self.keys)
 
     def __eq__(self, other: object) -> bool:
         return other is self or (
             isinstance(other, RowKeepingLayout)
-            and (other._sums, other.metrics) == (self._sums, self.metrics)
+            and (other.sums, other.metrics) == (self.sums, self.metrics)
         )
 
     def keys_of(self, metric: GroupedAUC) -> list[str]:
         """A metric's keys for all rows, then for each slice."""
-        names = self.slicing.names.values() if self.slicing else ()
-        endings = ["", *(f"/{name}" for name in names)]
+        endings = ["", *(f"/{name}" for name in self.slicing.names.values())]
         return [key + ending for ending in endings for key in metric.keys(self.task)]
 
     def is_higher_better(self, key: str) -> bool | None:
-        return self._sums.is_higher_better(key) if key in self._sums.keys else True
+        return self.sums.is_higher_better(key) if key in self.sums.keys else True
 
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
-        return self._sums.results(state)
+        return self.sums.results(state)
 
     def pack(self, batch: Batch) -> Packed:
-        segments = self.slicing.segments(batch.features) if self.slicing else ()
+        segments = self.slicing.segments(batch.features)
         kept = []
         for metric in self.metrics:
             groups = batch.features[metric.feature][:, 0]
@@ -65,8 +69,11 @@ class RowKeepingLayout:
                     f"{self.owner}: GroupedAUC needs strings or integers in {metric.feature!r}, "
                     "got floats."
                 )
-            kept.append(KeptRows(groups, batch.logits, batch.labels, batch.weights, segments))
-        return self._sums.pack(batch)._replace(kept=tuple(kept))
+            with placement.on_the_host():
+                units = jackknife.groups_of(lookup.as_keys(groups))
+            columns = batch.logits, batch.labels, batch.weights
+            kept.append(KeptRows(groups, *columns, units, segments))
+        return self.sums.pack(batch)._replace(kept=tuple(kept))
 
 
 class RowKeepingAccumulator(Accumulator):
@@ -81,6 +88,7 @@ class RowKeepingAccumulator(Accumulator):
                 f"{layout.owner}: GroupedAUC needs all rows in one process, got a strategy of "
                 "several workers. Evaluate on one of them, with a head that has the metric."
             )
+        self._has_intervals = layout.has_intervals
         self._stores = [_RowStore(layout, metric) for metric in layout.metrics]
         super().__init__(layout)
 
@@ -103,12 +111,14 @@ class RowKeepingAccumulator(Accumulator):
         results = dict(super().results())
         is_invalid = tf.math.is_nan(results[AverageLoss.name])
         for store in self._stores:
-            with placement.on_the_host():
-                values = tf.numpy_function(store.results, [is_invalid], tf.float32)
-            results |= zip(
-                store.keys, tf.unstack(tf.reshape(values, [len(store.keys)])), strict=True
-            )
+            values, left_out = store.read(is_invalid)
+            results |= (own := dict(zip(store.keys, tf.unstack(values), strict=True)))
+            if self._has_intervals:
+                results |= jackknife.intervals(own, left_out)
         return results
+
+    def left_out(self) -> list[tuple[list[str], LeftOut]]:
+        return super().left_out() + [(store.keys, store.read(False)[1]) for store in self._stores]
 
 
 class _RowStore:
@@ -116,12 +126,10 @@ class _RowStore:
 
     def __init__(self, layout: RowKeepingLayout, metric: GroupedAUC) -> None:
         self._layout, self._metric, self.keys = layout, metric, layout.keys_of(metric)
-        sliced_features = len(layout.slicing.features) if layout.slicing else 0
         by_task = (np.float32, (layout.task.columns,))
         numbers = [(name, *by_task) for name in ("logits", "labels", "weights")]
-        self._record = np.dtype(
-            [("groups", np.int64), *numbers, ("segments", np.int16, (sliced_features,))]
-        )
+        segments = "segments", np.int16, (len(layout.slicing.divisions),)
+        self._record = np.dtype([("groups", np.int64), *numbers, ("units", np.int8), segments])
         self._lock = threading.Lock()
         self.clear()
 
@@ -131,12 +139,18 @@ class _RowStore:
         return True
 
     def add(
-        self, groups: _Array, logits: _Array, labels: _Array, weights: _Array, *segments: _Array
+        self,
+        groups: _Array,
+        logits: _Array,
+        labels: _Array,
+        weights: _Array,
+        units: _Array,
+        *segments: _Array,
     ) -> bool:
         has_an_id = groups != (b"" if groups.dtype == object else NO_ID)
         rows, is_kept = np.empty(len(groups), self._record), weights.any(1) & has_an_id
         rows["logits"], rows["labels"], rows["weights"] = logits, labels, weights
-        rows["segments"] = np.transpose(segments)
+        rows["units"], rows["segments"] = units, np.transpose(segments)
         with self._lock:
             if len(self._bytes) // self._record.itemsize + is_kept.sum() > self._metric.max_rows:
                 raise ValueError(
@@ -150,19 +164,25 @@ class _RowStore:
             self._bytes += rows[is_kept].tobytes()
         return True
 
-    def results(self, is_invalid: bool) -> _Array:
-        """The value for each of the `keys`."""
+    def read(self, is_invalid: tf.Tensor | bool) -> tuple[tf.Tensor, LeftOut]:
+        """The value for each of the `keys`, and those values without each group."""
+        with placement.on_the_host():
+            table = tf.numpy_function(self._table, [is_invalid], tf.float32)
+        table = tf.reshape(table, [len(self.keys), GROUPS + 2])
+        return table[:, 0], LeftOut(table[:, 1:-1], table[:, -1])
+
+    def _table(self, is_invalid: bool) -> _Array:
         if is_invalid:
-            return np.full(len(self.keys), math.nan, np.float32)
+            return np.full((len(self.keys), GROUPS + 2), math.nan, np.float32)
         task, slicing = self._layout.task, self._layout.slicing
         with self._lock:
             rows = np.frombuffer(bytes(self._bytes), self._record)
-        values = self._metric.of_rows(task, rows)
-        by_feature = itertools.pairwise(slicing.starts if slicing else ())
-        for segments, (first, stop) in zip(rows["segments"].T, by_feature, strict=True):
+        values = [self._metric.of_rows(task, rows)]
+        by_division = itertools.pairwise(slicing.starts)
+        for segments, (first, stop) in zip(rows["segments"].T, by_division, strict=False):
             order = np.argsort(segments, kind="stable")
             edges = np.searchsorted(segments[order], range(first, stop))
-            # The feature's last segment holds the values that are not listed.
+            # The division's last segment holds the values that are not listed.
             for inside in np.split(order, edges)[1:-1]:
-                values += self._metric.of_rows(task, rows[inside])
-        return np.array(values, np.float32)
+                values.append(self._metric.of_rows(task, rows[inside]))
+        return np.concatenate(values, dtype=np.float32)

@@ -9,6 +9,7 @@ it adds to. An `Accumulator` holds the vector, and `MetricLayout.results` cuts i
 metric's `result`.
 """
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -31,13 +32,15 @@ class KeptRows(NamedTuple):
     Attributes:
         groups: Strings or int64, `[rows]`.
         logits: `[rows, columns]`, as are `labels` and `weights`.
-        segments: `[rows]` for each feature that the head is sliced by.
+        units: Each row's group of the jackknife, which follows from `groups`.
+        segments: `[rows]` for each way in which the head is sliced.
     """
 
     groups: tf.Tensor
     logits: tf.Tensor
     labels: tf.Tensor
     weights: tf.Tensor
+    units: tf.Tensor
     segments: tuple[tf.Tensor, ...]
 
 
@@ -124,13 +127,46 @@ class MetricLayout:
             named = [_trial_sums(metric, batch) for metric in metrics]
             self._slots, sums = _distinct_sums(batch, named)
             self._shapes = [self._fixed_shape(value) for value in sums]
-            self.sizes = [math.prod(shape) for shape in self._shapes]
-            self.starts = [0, *itertools.accumulate(self.sizes)]
-            self.size = self.starts[-1]
+            self._coarse_slots = {
+                slot for slot, x in enumerate(sums) if isinstance(x, Counts) and x.may_be_coarser
+            }
+            self._merge_bins(1)
             self.dense_size = self.starts[sum(not isinstance(each, Counts) for each in sums)]
             results = self.results(tf.compat.v1.placeholder(tf.float64, [self.size]))
         self.keys = list(results)
         self.scalar_keys = [key for key, value in results.items() if value.shape.rank == 0]
+
+    def coarsened(self, merged: int) -> "MetricLayout":
+        """This layout, with so many neighbouring bins as one wherever a sum allows that."""
+        twin = copy.copy(self)
+        twin._merge_bins(merged)
+        return twin
+
+    def coarsened_sums(
+        self, sums: Mapping[int, tf.Tensor | Counts]
+    ) -> dict[int, tf.Tensor | Counts]:
+        """What `sums` gave, in the bins of a `coarsened` layout."""
+        return {
+            slot: Counts(value.cells // self._merged, value.weights, self._shapes[slot])
+            if self._merged > 1 and slot in self._coarse_slots
+            else value
+            for slot, value in sums.items()
+        }
+
+    def place_of(self, kind: type[Metric]) -> int:
+        """Where the only sum of a metric is in the vector."""
+        (slot,) = self._slots[[type(metric) for metric in self.metrics].index(kind)].values()
+        return self.starts[slot]
+
+    def _merge_bins(self, merged: int) -> None:
+        self._merged = merged
+        self._shapes = [
+            (*shape[:-1], shape[-1] // merged) if slot in self._coarse_slots else shape
+            for slot, shape in enumerate(self._shapes)
+        ]
+        self.sizes = [math.prod(shape) for shape in self._shapes]
+        self.starts = [0, *itertools.accumulate(self.sizes)]
+        self.size = self.starts[-1]
 
     def __eq__(self, other: object) -> bool:
         """Equal heads may feed each other's metrics."""

@@ -7,7 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from estimator_heads import graphs
+from estimator_heads.metrics import keys
 from estimator_heads.metrics.accumulator import Accumulator
+from estimator_heads.metrics.means import RowCount
 
 
 class _ResultCache:
@@ -21,6 +23,7 @@ class _ResultCache:
         # Symbolic results are current in this graph, until it gains a stateful op.
         self._graph: tf.Graph = None
         self._op_count = 0
+        self._has_checked_slices = False
         self._before_reset: dict[str, tf.Tensor] = {}
         self._fingerprint_at_reset: tuple[int, bytes] | None = None
 
@@ -33,6 +36,9 @@ class _ResultCache:
         if fingerprint != self._fingerprint:
             self._results = self.accumulator.results()
             self._fingerprint, self._graph = fingerprint, None
+            if not self._has_checked_slices and float(self._results.get(RowCount.name, 0)):
+                self._has_checked_slices = True
+                keys.warn_of_empty_slices(self._results)
         return self._results[key]
 
     def _symbolic_results(self) -> Mapping[str, tf.Tensor]:
@@ -73,7 +79,7 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
 
     def __init__(self, cache: _ResultCache, key: str) -> None:
         super().__init__(name=re.sub(r"[^A-Za-z0-9_]", "_", key).lstrip("_") or "metric")
-        self._cache, self._key = cache, key
+        self._cache, self.key = cache, key
 
     @property
     def accumulator(self) -> Accumulator:
@@ -82,7 +88,7 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
     @property
     def higher_is_better(self) -> bool | None:
         """Which way is an improvement, or `None` if the metric does not say."""
-        return self.accumulator.layout.is_higher_better(self._key)
+        return self.accumulator.layout.is_higher_better(self.key)
 
     @property
     def updates(self) -> list[tf.Operation]:
@@ -94,14 +100,14 @@ class RunningMetric(tf.keras.metrics.Metric):  # type: ignore[misc]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def update_state(self, *args: object, **kwargs: object) -> None:
-        raise TypeError(f"Update {self._key!r} with head.update_metrics(metrics, ...).")
+        raise TypeError(f"Update {self.key!r} with head.update_metrics(metrics, ...).")
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def result(self) -> tf.Tensor:
-        return self._cache.result(self._key)
+        return self._cache.result(self.key)
 
     def reset_state(self) -> Any:
-        return self._cache.reset(self._key)
+        return self._cache.reset(self.key)
 
     def reset_states(self) -> Any:
         return self.reset_state()

@@ -1,43 +1,61 @@
-"""Keeps a head's sums once for each slice.
+"""Reports a head's scalar metrics again for each slice, and gives each of them an interval.
 
-The totals are a matrix, with a row for each number of the plain layout and a column for each
-segment of the `Slicing`. Nothing is kept for the whole batch: its totals are the sum of the first
-feature's columns. So with one feature, a row is scattered into a histogram only once.
+Nothing is kept for the whole batch: its totals are the sum of the first division's segments. For
+intervals, each segment is divided again, into the groups of the jackknife. So with one division, a
+row is scattered into a histogram only once. If that takes too much memory, the groups get a second
+matrix with coarser histograms, which is enough for a variance.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from estimator_heads import compat, placement
-from estimator_heads.metrics.base import Counts
+from estimator_heads import validation
+from estimator_heads.metrics import jackknife
 from estimator_heads.metrics.batch import Batch
-from estimator_heads.metrics.layout import MetricLayout, Packed, concatenate, flat
+from estimator_heads.metrics.jackknife import GROUPS, LeftOut
+from estimator_heads.metrics.layout import MetricLayout, Packed, concatenate
 from estimator_heads.metrics.means import RowCount
+from estimator_heads.metrics.segment_matrix import SegmentMatrix, for_each, sums_by_row
 from estimator_heads.metrics.slicing import Slicing
-from estimator_heads.shapes import static_size
 
-_MOST_MEGABYTES = 256
+_MOST_MEGABYTES, _MEGABYTES_FOR_GROUPS = 256, 64
+_BINS_TO_MERGE = (1, 4, 16)
 
 
 class SlicedLayout:
-    """Reports what the `plain` layout does, and each scalar of it again for each slice."""
+    """Reports what the `plain` layout does, and more.
 
-    def __init__(self, plain: MetricLayout, slicing: Slicing) -> None:
-        self._plain, self._slicing, self._segments = plain, slicing, slicing.starts[-1]
-        self.size = plain.size * self._segments
-        if (megabytes := self.size * 8 / 2**20) > _MOST_MEGABYTES:
+    Attributes:
+        estimates: The keys of the results that have an interval.
+    """
+
+    def __init__(self, plain: MetricLayout, slicing: Slicing, has_intervals: bool) -> None:
+        self._plain, self._slicing, segments = plain, slicing, slicing.starts[-1]
+        self._exact, self._groups = SegmentMatrix(plain, segments), None
+        if has_intervals:
+            self._groups = _matrix_for_groups(plain, segments, self._exact.size)
+            self._exact = self._exact if self._groups.start else self._groups
+        last = self._groups or self._exact
+        self.size = last.start + last.size
+        if (megabytes := _megabytes(self.size)) > _MOST_MEGABYTES:
             raise ValueError(
-                f"slices may take at most {_MOST_MEGABYTES} MB, got {len(slicing.names)} that need "
-                f"{megabytes:,.0f} MB. List fewer values, or shrink AUC with auc_thresholds"
+                f"slices{' and intervals' * has_intervals} may take at most {_MOST_MEGABYTES} MB, "
+                f"got {len(slicing.names)} that need {megabytes:,.0f} MB. List fewer values, or "
+                "shrink AUC with auc_thresholds"
             )
-        names = slicing.names.values()
-        self._plain_keys = {f"{key}/{name}": key for name in names for key in plain.scalar_keys}
-        self.keys = [*plain.keys, *self._plain_keys]
+        endings = [f"/{name}" for name in slicing.names.values()]
+        sliced = {key + ending: key for ending in endings for key in plain.scalar_keys}
+        self._sliced_keys = list(sliced)
+        self._estimated = [key for key in plain.scalar_keys if key != RowCount.name]
+        self.estimates = [key + ending for ending in ["", *endings] for key in self._estimated]
+        self.estimates *= has_intervals
+        ends = jackknife.interval_keys(self.estimates)
+        self._plain_keys = sliced | {end: sliced.get(key, key) for end, key in ends.items()}
+        self.keys = [*plain.keys, *sliced, *ends]
+        validation.distinct("intervals", "the keys of the metrics", self.keys)
 
     def __eq__(self, other: object) -> bool:
         return other is self or (
@@ -49,115 +67,72 @@ class SlicedLayout:
         return self._plain.is_higher_better(self._plain_keys.get(key, key))
 
     def pack(self, batch: Batch) -> Packed:
-        plain, segments = self._plain, self._slicing.segments(batch.features)
-        row_by_row = [metric for metric in plain.metrics if metric.sums_row_by_row]
-        by_row = plain.sums(_RowByRow(**_fields(batch)), row_by_row)
-        parts = [Packed(None, None, self._dense_by_segment(by_row, segments))]
-        for slot, value in by_row.items():
-            if isinstance(value, Counts):
-                parts += [self._counts_by_segment(slot, value, each) for each in segments]
-        if others := [slot for slot in range(len(plain.sizes)) if slot not in by_row]:
-            parts.append(self._segment_by_segment(batch, segments, others))
+        segments, by_row = self._slicing.segments(batch.features), sums_by_row(self._plain, batch)
+        groups, parts = tf.reshape(batch.groups, [-1]) if self._groups else None, []
+        if self._exact is not self._groups:
+            parts.append(self._exact.pack(batch, by_row, segments or [tf.zeros_like(groups)]))
+        if self._groups is not None:
+            divided = [each * GROUPS + groups for each in segments] or [groups]
+            parts.append(self._groups.pack(batch, by_row, divided))
         return concatenate(parts)
 
-    def _dense_by_segment(
-        self, by_row: Mapping[int, tf.Tensor | Counts], segments: tuple[tf.Tensor, ...]
-    ) -> tf.Tensor:
-        """The matrix's first rows, as `[1, dense size * segments]`."""
-        plain, count = self._plain, self._segments
-        # The rows are added one after another, which in float32 would lose the later ones' digits.
-        dtype = tf.float32 if compat.in_xla() else tf.float64
-
-        def totals_of(slot: int) -> tf.Tensor:
-            if slot not in by_row:
-                return tf.zeros([count, plain.sizes[slot]], dtype)
-            rows = tf.cast(by_row[slot], dtype)
-            return tf.add_n([tf.math.unsorted_segment_sum(rows, each, count) for each in segments])
-
-        slots = range(plain.starts.index(plain.dense_size))
-        total = tf.cast(tf.concat([totals_of(slot) for slot in slots], 1), tf.float32)
-        return tf.reshape(tf.transpose(total), [1, plain.dense_size * count])
-
-    def _counts_by_segment(self, slot: int, counts: Counts, segments: tf.Tensor) -> Packed:
-        dtype = placement.index_dtype(counts.weights)
-        first_cells = tf.cast(segments[:, None], dtype) + self._plain.starts[slot] * self._segments
-        cells = tf.cast(counts.cells, dtype) * self._segments + first_cells
-        return Packed(flat(cells, dtype), flat(counts.weights, tf.float32))
-
-    def _segment_by_segment(
-        self, batch: Batch, segments: tuple[tf.Tensor, ...], slots: list[int]
-    ) -> Packed:
-        """The sums of metrics that must be given each segment as a batch of its own."""
-        plain, segments_by_row = self._plain, tf.stack(segments, 1)
-        metrics = [metric for metric in plain.metrics if not metric.sums_row_by_row]
-
-        def sums_of(segment: tf.Tensor) -> tf.Tensor:
-            is_inside = tf.reduce_any(tf.equal(segments_by_row, segment), 1)
-            sums = plain.sums(_only_rows(batch, is_inside), metrics)
-            vector = tf.concat([_as_dense_vector(sums[slot]) for slot in slots], 0)
-            # An empty segment adds nothing, even if a mean of its rows is NaN.
-            return tf.where(tf.reduce_any(is_inside), vector, 0.0)
-
-        values = _for_each(sums_of, tf.range(self._segments, dtype=tf.int64))
-        places = np.concatenate(
-            [plain.starts[slot] + np.arange(plain.sizes[slot]) for slot in slots]
-        )
-        dtype = placement.index_dtype(values)
-        cells = tf.range(self._segments, dtype=dtype)[:, None] + places * self._segments
-        return Packed(flat(cells, dtype), flat(values, tf.float32))
-
     def results(self, state: tf.Tensor) -> Mapping[str, tf.Tensor]:
-        plain, keys = self._plain, self._plain.scalar_keys
-        by_segment = tf.transpose(tf.reshape(state, [plain.size, self._segments]))
+        totals = tf.reduce_sum(self._by_slice(self._exact, state), 1)
+        results = dict(self._plain.results(totals[0]))
+        if self._sliced_keys:
+            keys = self._plain.scalar_keys
+            table = for_each(lambda own: _scalars(self._plain, own, keys), totals[1:])
+            values = tf.unstack(tf.reshape(table, [len(self._sliced_keys)]))
+            results |= zip(self._sliced_keys, values, strict=True)
+        if self._groups is None:
+            return results
+        estimates = {key: results[key] for key in self.estimates}
+        return results | jackknife.intervals(estimates, self.left_out(state))
 
-        def scalars_of(totals: tf.Tensor) -> tf.Tensor:
-            results = plain.results(totals)
-            # A ratio of nothing is 0, which would pass for a result.
-            is_known = tf.not_equal(results[RowCount.name], 0) | np.isin(keys, [RowCount.name])
-            return tf.where(is_known, tf.stack([results[key] for key in keys]), math.nan)
+    def left_out(self, state: tf.Tensor) -> LeftOut:
+        """The `estimates` without each group."""
+        assert self._groups is not None
+        plain, keys = self._groups.plain, self._estimated
+        by_group = self._by_slice(self._groups, state)
+        totals, slices = tf.reduce_sum(by_group, 1), 1 + len(self._slicing.names)
 
-        table = _for_each(scalars_of, tf.gather(by_segment, list(self._slicing.names)))
-        sliced = tf.unstack(tf.reshape(table, [len(self._plain_keys)]))
-        whole = plain.results(tf.reduce_sum(by_segment[: self._slicing.starts[1]], 0))
-        return {**whole, **dict(zip(self._plain_keys, sliced, strict=True))}
+        def without(place: tf.Tensor) -> tf.Tensor:
+            others = totals[place // GROUPS] - by_group[place // GROUPS, place % GROUPS]
+            # A total is scaled up to all the groups. A ratio stays as it is.
+            return _scalars(plain, others * (GROUPS / (GROUPS - 1)), keys)
 
+        table = tf.reshape(for_each(without, tf.range(slices * GROUPS)), [slices, GROUPS, -1])
+        values = tf.reshape(tf.transpose(table, [0, 2, 1]), [len(self.estimates), GROUPS])
+        has_rows = by_group[:, :, plain.place_of(RowCount)] > 0
+        groups = tf.reduce_sum(tf.cast(has_rows, tf.float32), 1)
+        return LeftOut(values, tf.gather(groups, np.repeat(range(slices), len(keys))))
 
-class _RowByRow(Batch):
-    """A batch whose sums stay `[rows, size]`, as if each row were a batch of its own."""
-
-    def sum(self, values: tf.Tensor, axis: int | None = None) -> tf.Tensor:
-        is_done = axis == 0 or static_size(values, 1) == 1
-        return values if is_done else tf.reduce_sum(values, 1, keepdims=True)
-
-
-def _for_each(function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
-    """A loop, so that the graph is no larger for many slices than for one."""
-    unconverted = tf.autograph.experimental.do_not_convert(function)
-    return tf.map_fn(unconverted, rows, fn_output_signature=tf.float32)
-
-
-def _fields(batch: Batch) -> dict[str, Any]:
-    return {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch) if f.init}
-
-
-def _only_rows(batch: Batch, is_inside: tf.Tensor) -> Batch:
-    """A batch of the chosen rows. XLA needs fixed shapes, so there the others get weight 0."""
-
-    def chosen(value: object) -> object:
-        if not isinstance(value, tf.Tensor):
-            return value
-        if compat.in_xla():
-            return tf.where(is_inside[:, None], value, tf.zeros([], value.dtype))
-        return tf.boolean_mask(value, is_inside)
-
-    fields = _fields(batch)
-    del fields["task"], fields["activation"]
-    return dataclasses.replace(batch, **tf.nest.map_structure(chosen, fields))
+    def _by_slice(self, matrix: SegmentMatrix, state: tf.Tensor) -> tf.Tensor:
+        """The totals of all rows and then of each slice, as `[1 + slices, groups or 1, size]`."""
+        starts = self._slicing.starts
+        by_segment = tf.reshape(matrix.by_segment(state), [starts[-1], -1, matrix.plain.size])
+        whole = tf.reduce_sum(by_segment[: starts[1]], 0, keepdims=True)
+        named = tf.gather(by_segment, np.array(list(self._slicing.names), np.int32))
+        return tf.concat([whole, named], 0)
 
 
-def _as_dense_vector(value: tf.Tensor | Counts) -> tf.Tensor:
-    """A sum as a dense float32 vector."""
-    if not isinstance(value, Counts):
-        return flat(value, tf.float32)
-    weights, cells = flat(value.weights, tf.float32), flat(value.cells, tf.int64)
-    return tf.math.unsorted_segment_sum(weights, cells, math.prod(value.shape))
+def _matrix_for_groups(plain: MetricLayout, segments: int, exact_size: int) -> SegmentMatrix:
+    """The finest that is small enough. With no bins merged, it serves as the exact one too."""
+    for merged in _BINS_TO_MERGE:
+        layout = plain.coarsened(merged)
+        start = 0 if layout.size == plain.size else exact_size
+        matrix = SegmentMatrix(layout, segments * GROUPS, start)
+        if _megabytes(matrix.size) <= _MEGABYTES_FOR_GROUPS:
+            break
+    return matrix
+
+
+def _scalars(plain: MetricLayout, totals: tf.Tensor, keys: list[str]) -> tf.Tensor:
+    results = plain.results(totals)
+    # A ratio of nothing is 0, which would pass for a result.
+    is_known = tf.not_equal(results[RowCount.name], 0) | np.isin(keys, [RowCount.name])
+    return tf.where(is_known, tf.stack([results[key] for key in keys]), math.nan)
+
+
+def _megabytes(size: int) -> float:
+    return size * 8 / 2**20

@@ -19,7 +19,7 @@ class TaskMeans(Metric):
         return key.startswith(self.name)
 
     def sums(self, batch: Batch) -> Sums:
-        correct = tf.where(batch.logits > 0, batch.labels, 1 - batch.labels)
+        correct = tf.where(batch.task.margins(batch.logits) > 0, batch.labels, 1 - batch.labels)
         return {
             "correct": batch.total(correct, axis=0),
             "loss": batch.sum(batch.weighted_losses, axis=0),

@@ -13,7 +13,7 @@ from estimator_heads.metrics.means import label_total
 class Decisions(Metric):
     """Reports accuracy, precision and recall at each probability threshold.
 
-    A threshold of `None` decides by the sign of the logit, and its keys have no suffix.
+    A threshold of `None` decides as the head does, and its keys have no suffix.
     """
 
     thresholds: tuple[float | None, ...]
@@ -26,7 +26,8 @@ class Decisions(Metric):
         if batch.task.loss_width != batch.task.columns:
             weights = tf.broadcast_to(weights, tf.shape(batch.logits))
         for index, threshold in enumerate(self.thresholds):
-            margins = batch.logits if threshold is None else batch.predictions - threshold
+            is_own = threshold is None
+            margins = batch.task.margins(batch.logits) if is_own else batch.predictions - threshold
             # ReLU's gradient keeps the weights where the margin is positive, in one fast op.
             yes = tf.raw_ops.ReluGrad(gradients=weights, features=margins)
             sums[f"yes{index}"] = batch.sum(yes)

@@ -5,8 +5,8 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import ClassVar, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -14,6 +14,8 @@ from estimator_heads import heads, validation
 from estimator_heads.compat.feature_columns import Column, is_a_shared_embedding
 from estimator_heads.compat.patching import Function, patch_object
 from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
 from estimator_heads.models import columns, named_optimizers, networks, v1_heads
 from estimator_heads.models.networks import Activation, Deep, Partitioner, Wide
 from estimator_heads.runner.estimator import Estimator
@@ -34,6 +36,14 @@ WarmStart: TypeAlias = Path | WarmStartSettings | None
 _BASELINE_RATE, _V1_DEEP_RATE, _WIDE_RATE = 0.3, 0.05, 0.2
 _COMBINED_DEEP_RATE, _COMBINED_WIDE_RATE = 0.001, 0.005
 _SMALLEST_INPUT_SLICE_BYTES = 64 << 20
+
+
+class Reports(NamedTuple):
+    """The options of a head that a canned classifier or regressor passes on."""
+
+    extra_metrics: Sequence[Metric] | None
+    slices: Slices | None
+    intervals: bool | str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,15 +204,24 @@ class Canned(Estimator):
         weight_column: WeightColumn | None,
         vocabulary: WordsOrFile | None,
         reduction: str,
+        reports: Reports,
     ) -> AnyHead:
-        if self._is_v1:
-            return v1_heads.classification_head(n_classes, weight_column, vocabulary, reduction)
-        if n_classes == 2:
-            return heads.BinaryClassHead(weight_column, None, vocabulary, reduction)
-        return heads.MultiClassHead(n_classes, weight_column, vocabulary, reduction)
+        many = functools.partial(heads.MultiClassHead, n_classes)
+        make = heads.BinaryClassHead if n_classes == 2 else many
+        options = {"weight_column": weight_column, "label_vocabulary": vocabulary}
+        return self._head(make, reduction, **options, **reports._asdict())
 
     def _regressor_head(
-        self, label_dimension: int, weight_column: WeightColumn | None, reduction: str
+        self,
+        label_dimension: int,
+        weight_column: WeightColumn | None,
+        reduction: str,
+        reports: Reports,
     ) -> AnyHead:
-        kind = v1_heads.RegressionHead if self._is_v1 else heads.RegressionHead
-        return kind(label_dimension, weight_column, reduction)
+        make = functools.partial(heads.RegressionHead, label_dimension, weight_column)
+        return self._head(make, reduction, **reports._asdict())
+
+    def _head(self, make: Callable[..., heads.Head], reduction: str, **options: object) -> AnyHead:
+        if self._is_v1:
+            return v1_heads.Front(make, reduction, **options)
+        return make(loss_reduction=reduction, **options)

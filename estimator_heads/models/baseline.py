@@ -1,7 +1,11 @@
 """The canned estimators of a constant, which ignores the features."""
 
+from collections.abc import Sequence
+
 from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
-from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, Reports
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Path
@@ -19,6 +23,9 @@ class BaselineClassifier(Canned):
             `RMSProp` or `SGD`.
         config: A `RunConfig`.
         loss_reduction: A `Reduction`.
+        extra_metrics: `eh.metrics` objects to report too, as for a head.
+        slices: Values by feature to report the metrics for, as for a head.
+        intervals: `True` or a feature's name adds 95% intervals, as for a head.
 
     Example:
         `BaselineClassifier("runs/a")`
@@ -33,8 +40,15 @@ class BaselineClassifier(Canned):
         optimizer: OptimizerOrName = "Ftrl",
         config: RunConfig | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._classifier_head(
+            n_classes, weight_column, label_vocabulary, loss_reduction, reports
+        )
         self._set_up(head, {"baseline": optimizer}, model_dir, config)
 
 
@@ -58,8 +72,13 @@ class BaselineRegressor(Canned):
         optimizer: OptimizerOrName = "Ftrl",
         config: RunConfig | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction, reports)
         self._set_up(head, {"baseline": optimizer}, model_dir, config)
 
 

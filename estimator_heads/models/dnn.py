@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from estimator_heads.compat.feature_columns import Column
 from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
-from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, Reports, WarmStart
 from estimator_heads.models.networks import Activation
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
@@ -31,6 +33,9 @@ class DNNClassifier(Canned):
         warm_start_from: As for an `Estimator`.
         loss_reduction: A `Reduction`.
         batch_norm: Whether each hidden layer ends in batch norm.
+        extra_metrics: `eh.metrics` objects to report too, as for a head.
+        slices: Values by feature to report the metrics for, as for a head.
+        intervals: `True` or a feature's name adds 95% intervals, as for a head.
 
     Example:
         `DNNClassifier([64, 32], columns)`
@@ -51,8 +56,15 @@ class DNNClassifier(Canned):
         warm_start_from: WarmStart = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._classifier_head(
+            n_classes, weight_column, label_vocabulary, loss_reduction, reports
+        )
         deep = self._deep(feature_columns, hidden_units, activation_fn, dropout, batch_norm)
         self._set_up(head, {"dnn": optimizer}, model_dir, config, warm_start_from, deep=deep)
 
@@ -83,8 +95,13 @@ class DNNRegressor(Canned):
         warm_start_from: WarmStart = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction, reports)
         deep = self._deep(feature_columns, hidden_units, activation_fn, dropout, batch_norm)
         self._set_up(head, {"dnn": optimizer}, model_dir, config, warm_start_from, deep=deep)
 

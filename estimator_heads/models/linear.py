@@ -1,10 +1,12 @@
 """The canned estimators of a linear model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from estimator_heads.compat.feature_columns import Column
 from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
-from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, Reports, WarmStart
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Path
@@ -25,6 +27,9 @@ class LinearClassifier(Canned):
         warm_start_from: As for an `Estimator`.
         loss_reduction: A `Reduction`.
         sparse_combiner: How the weights of a row's several ids combine: `sum`, `mean` or `sqrtn`.
+        extra_metrics: `eh.metrics` objects to report too, as for a head.
+        slices: Values by feature to report the metrics for, as for a head.
+        intervals: `True` or a feature's name adds 95% intervals, as for a head.
 
     Example:
         `LinearClassifier(columns)`
@@ -42,8 +47,15 @@ class LinearClassifier(Canned):
         warm_start_from: WarmStart = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         sparse_combiner: str = "sum",
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._classifier_head(
+            n_classes, weight_column, label_vocabulary, loss_reduction, reports
+        )
         wide = self._wide(feature_columns, sparse_combiner)
         self._set_up(head, {"linear": optimizer}, model_dir, config, warm_start_from, wide=wide)
 
@@ -71,8 +83,13 @@ class LinearRegressor(Canned):
         warm_start_from: WarmStart = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         sparse_combiner: str = "sum",
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction, reports)
         wide = self._wide(feature_columns, sparse_combiner)
         self._set_up(head, {"linear": optimizer}, model_dir, config, warm_start_from, wide=wide)
 

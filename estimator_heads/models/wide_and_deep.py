@@ -6,7 +6,9 @@ import tensorflow as tf
 
 from estimator_heads.compat.feature_columns import Column
 from estimator_heads.heads.core.aliases import WeightColumn, WordsOrFile
-from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, WarmStart
+from estimator_heads.metrics.base import Metric
+from estimator_heads.metrics.slicing import Slices
+from estimator_heads.models.base import AnyHead, Canned, OptimizerOrName, Reports, WarmStart
 from estimator_heads.models.networks import Activation
 from estimator_heads.runner.run_config import RunConfig
 from estimator_heads.specs.modes import Reduction
@@ -33,6 +35,9 @@ class DNNLinearCombinedClassifier(Canned):
         loss_reduction: A `Reduction`.
         batch_norm: Whether each hidden layer ends in batch norm.
         linear_sparse_combiner: How the weights of a row's ids combine: `sum`, `mean` or `sqrtn`.
+        extra_metrics: `eh.metrics` objects to report too, as for a head.
+        slices: Values by feature to report the metrics for, as for a head.
+        intervals: `True` or a feature's name adds 95% intervals, as for a head.
 
     Example:
         `DNNLinearCombinedClassifier("runs/a", wide, "Ftrl", deep, "Adam", [64])`
@@ -56,8 +61,15 @@ class DNNLinearCombinedClassifier(Canned):
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._classifier_head(n_classes, weight_column, label_vocabulary, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._classifier_head(
+            n_classes, weight_column, label_vocabulary, loss_reduction, reports
+        )
         deep = self._deep(
             dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
         )
@@ -95,8 +107,13 @@ class DNNLinearCombinedRegressor(Canned):
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
+        *,
+        extra_metrics: Sequence[Metric] | None = None,
+        slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
-        head = self._regressor_head(label_dimension, weight_column, loss_reduction)
+        reports = Reports(extra_metrics, slices, intervals)
+        head = self._regressor_head(label_dimension, weight_column, loss_reduction, reports)
         deep = self._deep(
             dnn_feature_columns, dnn_hidden_units, dnn_activation_fn, dnn_dropout, batch_norm
         )

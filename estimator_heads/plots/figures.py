@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from estimator_heads import validation
+from estimator_heads.metrics.comparison import Comparison
 from estimator_heads.plots import painting, panels
 from estimator_heads.plots.panels import ClassNames, Panel, Results
 
@@ -28,7 +29,7 @@ def draw(
 
     Args:
         results: What `evaluate` returned, or the `metrics()`, of a head with `Curves`,
-            `ConfusionMatrix` or `slices`.
+            `ConfusionMatrix` or `slices`. Or what `eh.compare` returned.
         path: Where to save the picture. Its ending, such as `.png` or `.svg`, picks the format.
         class_names: For the confusion matrix. With several heads, a dict of them by head name.
         metrics: The keys to show by slice, less any head's name. Defaults to one, such as `auc`.
@@ -43,8 +44,12 @@ def draw(
         raise TypeError(
             f"draw: results must be a dict, got {results!r:.200}. In Keras pass return_dict=True."
         )
-    results = {key: v.result() if hasattr(v, "result") else v for key, v in results.items()}
-    found = panels.find(results, class_names, validation.words("draw", "metrics", metrics))
+    metrics = validation.words("draw", "metrics", metrics)
+    if isinstance(results, Comparison):
+        found = panels.of_a_comparison(results, metrics)
+    else:
+        results = {key: v.result() if hasattr(v, "result") else v for key, v in results.items()}
+        found = panels.find(results, class_names, metrics)
     if not found:
         raise ValueError(
             "draw: results must come from a head with Curves, ConfusionMatrix or slices, "

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _MOST_LINES, _MOST_SLICES, _MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 10, 24, 30, 8
 _LONGEST_NAME = 22
 _GUIDE = "0.6"
+_COLORS = {"": "0.45", "better": "C0", "worse": "C3", "differs": "C1"}
 _CURVE_TEXTS = {
     curves.ROC: ("ROC", "false positive rate", "true positive rate"),
     curves.PRECISION_RECALL: ("Precision and recall", "recall", "precision"),
@@ -48,11 +49,14 @@ def _paint_curves(axes: "Axes", panel: Curves) -> None:
     limits = (-0.02 * top, 1.04 * top)
     title += _part_shown("first", len(names), len(panel.lines))
     axes.set(title=title, xlabel=across, ylabel=up, xlim=limits, ylim=limits)
-    if names != [""]:
+    labels = [
+        ": ".join(filter(None, [name and _shown(name), panel.notes.get(name)])) for name in names
+    ]
+    if any(labels):
         # Matplotlib would leave out a label that starts with an underscore.
-        legend = axes.legend(lines, ["name"] * len(names), frameon=False)
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(_shown(name))
+        legend = axes.legend(lines, ["name"] * len(names), frameon=False, fontsize=8)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set_text(label)
 
 
 def _paint_confusion(axes: "Axes", panel: Confusion) -> None:
@@ -84,9 +88,28 @@ def _paint_confusion(axes: "Axes", panel: Confusion) -> None:
 
 def _paint_slices(axes: "Axes", panel: Slices) -> None:
     largest = np.argsort(np.negative(panel.rows), kind="stable")[:_MOST_SLICES]
+    if panel.names[-1].endswith(",inf)"):  # Buckets keep their order.
+        largest = np.sort(largest)
     places, values = np.arange(len(largest)), np.take(panel.values, largest)
-    axes.axvline(panel.overall, linestyle="--", color=_GUIDE, linewidth=1)
+    verdicts, axis = panel.verdicts, f"all rows: {panel.overall:.4g}"
+    axes.axvline(0 if verdicts else panel.overall, linestyle="--", color=_GUIDE, linewidth=1)
     axes.plot(values, places, "o")
+    colors = [_COLORS[verdicts[index]] if verdicts else "C0" for index in largest]
+    lows, highs = np.take(panel.intervals, largest, 0).T
+    axes.hlines(places, lows, highs, colors=colors)
+    if verdicts:
+        axis = "new - old"
+        for place, index in enumerate(largest):
+            axes.plot(values[place], place, "o", color=colors[place])
+            axes.annotate(
+                verdicts[index],
+                (values[place], place),
+                (0, 5),
+                textcoords="offset points",
+                ha="center",
+                color=colors[place],
+                fontsize=8,
+            )
     labels = [f"{_shown(panel.names[i])} ({panel.rows[i]:,.0f})" for i in largest]
     axes.set_yticks(places, labels, fontsize=min(9, 180 / len(places)))
     for place in places[np.isnan(values)]:
@@ -97,7 +120,7 @@ def _paint_slices(axes: "Axes", panel: Slices) -> None:
     axes.locator_params("x", nbins=5)
     axes.set(
         title=_shown(panel.key, 44) + _part_shown("largest", len(largest), len(panel.names)),
-        xlabel=f"all rows: {panel.overall:.4g}",
+        xlabel=axis,
         ylabel="slice (rows)",
         ylim=(len(largest) - 0.5, -0.5),
     )

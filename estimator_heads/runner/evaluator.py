@@ -12,7 +12,7 @@ from estimator_heads import files
 from estimator_heads.checkpoints import integrity
 from estimator_heads.export import atomic
 from estimator_heads.hooks import Listener, Session
-from estimator_heads.runner import events
+from estimator_heads.runner import events, progress
 from estimator_heads.runner.estimator import Estimator
 from estimator_heads.runner.exporters import Exporter, FinalExporter, SavedModelExporter
 
@@ -126,6 +126,8 @@ class Evaluator(Listener):  # type: ignore[misc]
                 checkpoint_path=checkpoint,
                 name=spec.name,
             )
+            if self._estimator.config.log_step_count_steps:
+                progress.show_evaluation(self.results)
             self._has_reached_the_end = is_last or self.results["global_step"] >= self._max_steps
             self.exports = [
                 self._export(each, self._has_reached_the_end) for each in spec.exporters

@@ -15,6 +15,7 @@ from estimator_heads.checkpoints.series import Series
 from estimator_heads.compat import savers
 from estimator_heads.export.outputs import Key
 from estimator_heads.hooks import Coordinator, Listener, Scaffold, Session
+from estimator_heads.metrics.keys import warn_of_empty_slices
 from estimator_heads.runner import checkpoints, events, ghost, reporting, sessions, strategies
 from estimator_heads.runner.input_position import CheckpointInputPipelineHook
 from estimator_heads.runner.inputs import InputFn
@@ -56,7 +57,9 @@ def _build_and_train(
         step = _StepMoved()
         hooks = [*input_hooks, step, _train.NanTensorHook(spec.loss), *saving, *program_hooks]
         hooks += reporting.training_hooks(config, spec, scaffold)
-        hooks += reporting.progress_hooks("Training", model, input_hooks, _train.get_global_step())
+        hooks += reporting.progress_hooks(
+            "Training", model, input_hooks, _train.get_global_step(), spec.loss
+        )
         # This one is last, to see any request to stop.
         hooks.append(strategies.StopTogether(termination, model.processes))
         if config.is_chief:
@@ -168,6 +171,7 @@ def evaluate(
         results: events.Results = final.final_ops_values
         if model.processes.is_first:
             events.write_results(directory, results, creator.checkpoint)
+    warn_of_empty_slices(results)
     shown = {key: value for key, value in results.items() if not isinstance(value, bytes)}
     tf.get_logger().info("Evaluated: %s", ", ".join(f"{k} = {v}" for k, v in shown.items()))
     return results

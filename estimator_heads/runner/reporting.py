@@ -53,7 +53,11 @@ class _SpeedHook(_train.StepCounterHook):  # type: ignore[misc, name-defined]
 
 
 def progress_hooks(
-    activity: str, model: Model, input_hooks: Sequence[Hook], counter: tf.Variable | None = None
+    activity: str,
+    model: Model,
+    input_hooks: Sequence[Hook],
+    counter: tf.Variable | None = None,
+    loss: tf.Tensor | None = None,
 ) -> list[Hook]:
     """The hook that shows progress towards the first of the limits and the end of the input."""
 
@@ -65,4 +69,6 @@ def progress_hooks(
         ends += [model.max_steps] if model.max_steps else []
         return min((int(end) for end in ends if math.isfinite(end)), default=None)
 
-    return [ShowProgress(activity, limit, counter)] if model.config.log_step_count_steps else []
+    return (
+        [ShowProgress(activity, limit, counter, loss)] if model.config.log_step_count_steps else []
+    )

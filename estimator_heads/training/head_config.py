@@ -179,7 +179,7 @@ def _built_in() -> dict[str, Any]:
         for prefix, module in modules.items()
         for name in module.__all__
     }
-    kinds = (Head, metrics.Metric, metrics.Task, metrics.Kind)
+    kinds = (Head, metrics.Buckets, metrics.Metric, metrics.Task, metrics.Kind)
     classes = {k: v for k, v in public.items() if isinstance(v, type) and issubclass(v, kinds)}
     links = {f"tf.math.{name}": getattr(tf.math, name) for name in ("exp", "sigmoid", "softplus")}
     return classes | links

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from estimator_heads import validation
+from estimator_heads.metrics import keys
 from estimator_heads.plots import tensorboard
 from estimator_heads.training import workers
 from estimator_heads.training.checkpoints import Checkpoints
@@ -184,6 +185,8 @@ class _Epoch:
             raise ValueError(f"{self._owner}: dataset must have a batch left to run, got none.")
         results = self._model.step.tally.results()
         self.write_summaries({prefix + key: value for key, value in scalars(results).items()})
+        if not prefix:
+            keys.warn_of_empty_slices(results)
         if self._writer is not None and not prefix:
             heads = self._model.head._output_heads
             class_names = {
@@ -192,7 +195,7 @@ class _Epoch:
             self._write(tensorboard.values(results, class_names))
         if self._bar:
             self._bar.target = self._batches_done
-            self._bar.update(self._batches_done, scalars(results).items(), finalize=True)
+            self._bar.update(self._batches_done, keys.main_figures(results).items(), finalize=True)
         return results
 
     def write_summaries(self, values: Mapping[str, float | tf.Tensor]) -> None:

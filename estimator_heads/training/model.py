@@ -19,12 +19,14 @@ from estimator_heads import compat, keras_graph
 from estimator_heads.compat import keras_compat, keras_optimizers, keras_trainer
 from estimator_heads.heads.core.aliases import Predictions, Weights
 from estimator_heads.heads.core.foreign import HeadLike, as_head
+from estimator_heads.metrics.keys import warn_of_empty_slices
 from estimator_heads.optimizers.by_pattern import shares
 from estimator_heads.training import (
     gradients,
     head_config,
     head_variables,
     inputs,
+    progress_bar,
     reports,
     saved_model,
     workers,
@@ -163,7 +165,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
             raise NotImplementedError(
                 "HeadModel: Keras 3's fit fails on several workers. Use eh.training.train_epoch."
             )
-        call = self._with_ordered_columns(super().fit, args, options)
+        call = self._prepared_call(super().fit, args, options)
         if isinstance(held_out := call.arguments.get("validation_data"), tuple | list) and held_out:
             ordered = inputs.with_ordered_columns(self.head, *held_out[:3])
             call.arguments["validation_data"] = (*ordered[: len(held_out)], *held_out[3:])
@@ -171,13 +173,16 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
         reports.warn_of_wrong_directions(callbacks, self.step.tally.higher_is_better)
         return super().fit(*call.args, **call.kwargs)
 
-    def _with_ordered_columns(
+    def _prepared_call(
         self, method: Callable[..., object], args: Sequence[object], options: Mapping[str, object]
     ) -> inspect.BoundArguments:
-        """The arguments of Keras's `fit` or `evaluate`, with DataFrames in the head's order."""
+        """The arguments of Keras's `fit` or `evaluate`, with our bar and with ordered columns."""
         call, names = inspect.signature(method).bind(*args, **options), ("x", "y", "sample_weight")
         batch = inputs.with_ordered_columns(self.head, *map(call.arguments.get, names))
         call.arguments.update(zip(names, batch, strict=True))
+        call.arguments["callbacks"] = progress_bar.with_our_bar(
+            call.arguments.get("callbacks"), call.arguments.get("verbose")
+        )
         return call
 
     # Steps.
@@ -229,9 +234,12 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
 
     def evaluate(self, *args: Any, return_dict: bool = False, **options: Any) -> Any:
         """Keras's `evaluate`. A list of results is in the order of `metrics_names`."""
-        call = self._with_ordered_columns(super().evaluate, args, {**options, "return_dict": True})
+        call = self._prepared_call(super().evaluate, args, {**options, "return_dict": True})
         logs = super().evaluate(*call.args, **call.kwargs)
-        return logs if keras_trainer.is_validation(options) else self._report(logs, return_dict)
+        if keras_trainer.is_validation(options):
+            return logs
+        warn_of_empty_slices(logs)
+        return self._report(logs, return_dict)
 
     def train_on_batch(
         self,

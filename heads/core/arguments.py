@@ -43,3 +43,9 @@ def metrics(owner: str, extra_metrics: Iterable[Metric] | None, task: Task) -> t
         owner, "the names of extra_metrics", [metric.name for metric in extra_metrics]
     )
     return tuple(extra_metrics)
+
+
+def intervals(owner: str, value: object) -> bool | str:
+    if value is not None and not (isinstance(value, bool) or (isinstance(value, str) and value)):
+        raise ValueError(f"{owner}: intervals must be a bool or a feature's name, got {value!r}.")
+    return value or False

@@ -45,6 +45,7 @@ class Classifier(SingleHead):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         owner = checks.owner(type(self), name)
         n_classes = validation.count(owner, "n_classes", n_classes, 2)
@@ -64,6 +65,7 @@ class Classifier(SingleHead):
             extra_metrics=extra_metrics,
             forward_features=forward_features,
             slices=slices,
+            intervals=intervals,
         )
 
     def _replace_constructor_argument(self, old: object, new: object) -> None:

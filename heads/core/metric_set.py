@@ -1,14 +1,16 @@
 """Everything that one head reports: its metrics, their slices, and the features that those read."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from estimator_heads import compat, validation
+from estimator_heads import compat, lookup, placement, validation
 from estimator_heads.heads.core import tensors, weights
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.metrics import jackknife
 from estimator_heads.metrics.accumulator import Accumulator
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Batch, Kind, Task
@@ -31,11 +33,17 @@ class MetricSet:
     task: Task
     logits_dimension: int
     metrics: Sequence[Metric]
-    slicing: Slicing | None
+    slicing: Slicing
+    intervals: bool | str = False
+
+    @property
+    def is_sliced(self) -> bool:
+        """The groups from which intervals come are slices too."""
+        return bool(self.slicing.names or self.intervals)
 
     @functools.cached_property
     def feature_names(self) -> tuple[str, ...]:
-        """The features that the metrics require, and those that they are sliced by."""
+        """The features that the metrics require, those that they are sliced by, and the unit."""
         names = [
             name
             for metric in self.metrics
@@ -43,19 +51,21 @@ class MetricSet:
                 type(metric).__name__, "required_features", metric.required_features
             )
         ]
-        return tuple(dict.fromkeys([*names, *(self.slicing.features if self.slicing else ())]))
+        unit = [self.intervals] if isinstance(self.intervals, str) else []
+        return tuple(dict.fromkeys([*names, *self.slicing.features, *unit]))
 
     @functools.cached_property
     def layout(self) -> HeadLayout:
         summed = [AverageLoss(), *(m for m in self.metrics if not isinstance(m, GroupedAUC))]
-        summed += [RowCount()] if self.slicing else []
+        summed += [RowCount()] if self.is_sliced else []
+        parts = self.slicing, bool(self.intervals)
         try:
             plain = layout_of(self.task, self.logits_dimension, summed)
-            sums: HeadLayout = SlicedLayout(plain, self.slicing) if self.slicing else plain
+            sums: HeadLayout = SlicedLayout(plain, *parts) if self.is_sliced else plain
         except ValueError as error:
             raise ValueError(f"{self.owner}: {error}.") from error
         if grouped := [metric for metric in self.metrics if isinstance(metric, GroupedAUC)]:
-            return RowKeepingLayout(self.owner, self.task, sums, grouped, self.slicing)
+            return RowKeepingLayout(self.owner, self.task, sums, grouped, *parts)
         return sums
 
     def new_accumulator(self) -> Accumulator:
@@ -70,7 +80,7 @@ class MetricSet:
         # be taken for a group, or for a slice.
         for_metrics = {name for metric in others for name in metric.required_features}
         taken = {metric.feature for metric in self.metrics if isinstance(metric, GroupedAUC)}
-        taken |= set() if self.slicing is None else self.slicing.features_with(-1)
+        taken |= {*self.slicing.features_with(-1), str(self.intervals)}
         return {
             name: weights.feature(
                 self.owner,
@@ -89,14 +99,37 @@ class MetricSet:
                 f"{self.owner}: GroupedAUC keeps rows on the host, which XLA and TPUs cannot do. "
                 "Evaluate without jit_compile or with eval_on_tpu=False, or report slices instead."
             )
-        if not features:
+        if not (features or self.intervals):
             return self.layout.pack(batch)
         # A list is one row, whose features are the list's and not its items'.
         rows = batch.weights if self.task.kind is Kind.RANKING else logits
         checks = Checks(self.owner)
         batch = dataclasses.replace(batch, features=self._columns(batch, rows, features, checks))
         with checks.after_assertions():
+            if self.intervals:
+                batch.groups = jackknife.groups_of(self._units(batch, rows))
             return self.layout.pack(batch)
+
+    def _units(self, batch: Batch, logits: tf.Tensor) -> tf.Tensor:
+        """An int64 `[rows, 1]` that is equal for the rows of one unit, which may be a sequence."""
+        places = tf.range(tf.shape(batch.weights, tf.int64)[0])[:, None]
+        if logits.shape.rank != 2:
+            places //= tf.maximum(tf.reduce_prod(tf.shape(logits, tf.int64)[1:-1]), 1)
+        # Were a row's group to follow from its place alone, small batches would fill few groups.
+        salt = tf.cast(tf.bitcast(batch.loss, tf.int32), tf.int64) * jackknife.MIXER
+        if not isinstance(self.intervals, str):
+            return places + salt
+        ids = batch.features[self.intervals]
+        if ids.dtype.is_floating:  # Large ids have already been rounded into each other.
+            raise ValueError(
+                f"{self.owner}: intervals needs strings or integers in {self.intervals!r}, got "
+                "floats."
+            )
+        is_text = ids.dtype == tf.string
+        with placement.on_the_host() if is_text else contextlib.nullcontext():
+            keys = lookup.as_keys(ids)
+            is_absent = tf.equal(ids, "") if is_text else tf.equal(keys, NO_ID)
+        return tf.where(is_absent, places + salt, keys)
 
     def _columns(
         self, batch: Batch, logits: tf.Tensor, features: _Tensors, checks: Checks

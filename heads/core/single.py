@@ -14,6 +14,7 @@ A subclass states its loss. It gets the checks, weights, masking, reductions, me
 
 import abc
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -50,6 +51,7 @@ from estimator_heads.heads.core.base import Head
 from estimator_heads.heads.core.batches import Inputs, Rows, Scores
 from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.custom_loss import CustomLoss
+from estimator_heads.heads.core.deployment import Calibration
 from estimator_heads.heads.core.host_metrics import SplitUpdate
 from estimator_heads.heads.core.metric_set import MetricSet
 from estimator_heads.heads.core.tracing import Traces
@@ -83,10 +85,13 @@ class SingleHead(Head):
         extra_metrics: `Metric` objects to report beside the head's own.
         forward_features: Names of features, such as row ids, to add to predictions and exports.
         slices: Values by feature, such as `{"city": ["Oslo"]}`, to report the metrics for too.
+        intervals: `True` adds 95% intervals, as `<key>/low` and `<key>/high`. So does the name of
+            a feature, such as a user's id, whose rows are not independent.
     """
 
     _reads_keras_mask = _reads_step_mask = True
     _ignored = masks.IgnoredLabels()
+    _calibration: Calibration | None = None
     _applies_an_activation = False
     """Whether the head applies a sigmoid or a softmax, so that the body must not."""
 
@@ -99,7 +104,7 @@ class SingleHead(Head):
         @functools.wraps(initialize)
         def initialize_and_check(self: SingleHead, *args: object, **kwargs: object) -> None:
             initialize(self, *args, **kwargs)
-            if type(self).__init__ is initialize_and_check and getattr(self, "_slicing", None):
+            if type(self).__init__ is initialize_and_check and getattr(self, "_is_sliced", False):
                 _ = self._metric_set.layout  # Building it raises if it is too large.
 
         cls.__init__ = initialize_and_check  # type: ignore[method-assign]
@@ -115,6 +120,7 @@ class SingleHead(Head):
         extra_metrics: Sequence[Metric] | None = None,
         forward_features: Sequence[str] | None = None,
         slices: Slices | None = None,
+        intervals: bool | str = False,
     ) -> None:
         self.task, self._name = task, None
         if name is not None:
@@ -127,7 +133,9 @@ class SingleHead(Head):
             self._custom_loss = CustomLoss(self._owner, loss_fn, task, self._logits_for_keras_loss)
         self._extra_metrics = arguments.metrics(self._owner, extra_metrics, task)
         self._forwarded = validation.words(self._owner, "forward_features", forward_features)
-        self._slicing = Slicing(self._owner, slices) if slices else None
+        self._slicing = Slicing(self._owner, slices or {})
+        self._intervals = arguments.intervals(self._owner, intervals)
+        self._is_sliced = bool(slices or intervals)
         self._traces = Traces()
 
     # The methods that a subclass may override.
@@ -227,8 +235,7 @@ class SingleHead(Head):
     ) -> Predictions:
         owner, logits = self._owner, self.dense_logits(logits)
         with checks.as_value_errors(owner):
-            logits = tensors.read_logits(logits, self.logits_dimension, Checks(owner))
-        predictions = self.numeric_predictions(logits)
+            predictions = self.numeric_predictions(self._as_served(logits))
         if not compat.in_xla() and not (keys and predictions.keys() >= set(keys)):
             predictions |= self.string_predictions(predictions)
         return checks.chosen(owner, predictions, keys)
@@ -292,7 +299,10 @@ class SingleHead(Head):
     ) -> Metrics:
         """The results of a metric that the head was not made with."""
         twin, extra = copy.copy(self), arguments.metrics(self._owner, [metric], self.task)
-        twin._metric_set = MetricSet(self._owner, self.task, self.logits_dimension, extra, None)
+        twin._metric_set = dataclasses.replace(
+            self._metric_set, metrics=extra, slicing=Slicing(self._owner, {}), intervals=False
+        )
+        twin._calibration = None  # The logits are those that the head has predicted.
         results = twin.update_metrics(twin.metrics(), features, logits, labels)
         return {key: each for key, each in results.items() if key != self._key("average_loss")}
 
@@ -311,7 +321,22 @@ class SingleHead(Head):
     @functools.cached_property
     def _metric_set(self) -> MetricSet:
         metrics = [*self.own_metrics(), *self._extra_metrics]
-        return MetricSet(self._owner, self.task, self.logits_dimension, metrics, self._slicing)
+        slices = self._slicing, self._intervals
+        return MetricSet(self._owner, self.task, self.logits_dimension, metrics, *slices)
+
+    def _for_comparing(self, unit: str | None, row_number: str) -> "SingleHead":
+        twin = copy.copy(self)
+        own = self._intervals if isinstance(self._intervals, str) else row_number
+        twin._intervals = arguments.intervals(self._owner, unit or own)
+        twin._calibration, twin._traces = None, Traces()
+        for cached in ("_metric_set", "required_features"):
+            twin.__dict__.pop(cached, None)
+        return twin
+
+    def _as_served(self, logits: tf.Tensor) -> tf.Tensor:
+        """Checked logits, as predictions and metrics see them."""
+        logits = tensors.read_logits(logits, self.logits_dimension, Checks(self._owner))
+        return logits if self._calibration is None else self._calibration(logits)
 
     def _reduced_loss(self, features: Features, logits: Logits, labels: Labels) -> tf.Tensor:
         return self._run(self._loss, features, logits, labels, {})
@@ -376,6 +401,8 @@ class SingleHead(Head):
         return self
 
     def _pack(self, inputs: Inputs, features: Features) -> Packed:
+        if self._calibration is not None:
+            inputs = inputs._replace(logits=self._as_served(inputs.logits))
         batch, named = self._batch(inputs, features), self._metric_set.read_features(features)
         return self._metric_set.pack(batch, inputs.logits, named)
 

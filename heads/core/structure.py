@@ -1,6 +1,6 @@
 """What the library asks a head about itself, so that it never has to test the head's type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from estimator_heads.heads.core import checks, weights
@@ -24,6 +24,9 @@ class HeadStructure:
 
     _reads_step_mask = False
     """Whether the head leaves out padded steps by itself, given `weights.STEP_MASK`."""
+
+    _keys_of_logits: tuple[str, ...] = ("logits",)
+    """The keys of those predictions that are the logits, if they are there."""
 
     _takes_label_sets = False
     """Whether a sparse label holds a set for each row, and so must not be made dense."""
@@ -80,6 +83,21 @@ class HeadStructure:
     def _with_each_head(self, replace: Callable[["Head"], "Head"]) -> "Head":
         """This head, with `replace(head)` in the place of the head of each output."""
         return replace(cast("Head", self))
+
+    def _for_comparing(self, unit: str | None, row_number: str) -> "Head":
+        """This head with no calibration, and with intervals by `unit`, its own or `row_number`."""
+        raise TypeError(f"compare: head must be made of SingleHeads, got {self._owner}.")
+
+    def _logits_among(self, predictions: object) -> Any:
+        """The logits from which a head like this has made its predictions."""
+        found = predictions if isinstance(predictions, Mapping) else {"predictions": predictions}
+        for key in self._keys_of_logits:
+            if key in found:
+                return found[key]
+        raise ValueError(
+            f"compare: a model must predict {' or '.join(map(repr, self._keys_of_logits))} for "
+            f"{self._owner}, got {list(found)}."
+        )
 
     def _map_by_output(self, convert: Callable[["Head", Any], Any], value: Any) -> Any:
         """Labels, logits or weights, with `convert(head, part)` for the part of each output."""

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads.models import v1_forms
 from tests import graphs
 from tests.graphs import assert_close
 from tests.heads.catalog import BINARY, CASES, every_metric
@@ -159,3 +160,56 @@ def test_bad_slices_are_refused_at_construction(slices, message):
 def test_a_feature_of_another_type_is_an_error():
     with pytest.raises(ValueError, match="'id' must be strings, as its slices are, got int64"):
         measured(eh.RegressionHead(slices={"id": ["1"]}), ({"id": [1]}, [[0.0]], [1.0]))
+
+
+def test_buckets_and_crosses():
+    features, logits, labels = BINARY.sample(ROWS)
+    prices = np.float32([0.05, 0.1, 7, np.nan, 30, 0.1])[np.arange(ROWS) % 6]
+    batch = features | {"city": CITIES, "age": AGES, "price": prices}, logits, labels
+    slices = {
+        "price": eh.metrics.Buckets([0.1, 30]),
+        ("city", "age"): [("Oslo", 5), (["Oslo", "a/b=c"], -1)],
+        ("age", "price"): [(5, eh.metrics.Buckets([10]))],
+    }
+    inside = {
+        "price=[-inf,0.1)": prices < 0.07,
+        "price=[0.1,30)": (prices > 0.07) & (prices < 30),
+        "price=[30,inf)": prices == 30,
+        "city=Oslo&age=5": (CITIES == "Oslo") & (AGES == 5),
+        "city=a/b=c&age=-1": (CITIES == "a/b=c") & (AGES == -1),
+        "age=5&price=[-inf,10)": AGES == 5,
+    }
+    results = measured(BINARY.make(slices=slices), batch)
+    for name, rows in inside.items():
+        expected = measured(BINARY.make(), part(batch, rows))["average_loss"]
+        assert_close(results[f"average_loss/{name}"], expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: {"a": eh.metrics.Buckets([2, 1])}, "edges must be rising"),
+        (lambda: {("a", "b"): [(1, 2, 3)]}, "must have 2 entries"),
+        (lambda: {("a", "b"): [(range(4000), range(4000))]}, "the number of slices"),
+        (lambda: {("a", "b"): ["xy"]}, "must be a list"),
+    ],
+)
+def test_bad_buckets_and_crosses(make, message):
+    with pytest.raises(ValueError, match=message):
+        eh.BinaryClassHead(slices=make())
+
+
+@pytest.mark.parametrize("v1_form", [False, True])
+def test_a_canned_model_takes_slices_and_warns_of_an_unseen_value(v1_form, tmp_path):
+    features = {"x": np.float32(np.arange(ROWS) % 2), "city": CITIES}
+    input_fn = graphs.batches(features, np.arange(ROWS) % 2)
+    estimator = (v1_forms if v1_form else eh).LinearClassifier(
+        [tf.feature_column.numeric_column("x")],
+        tmp_path,
+        slices={"city": ["Oslo", "oslo"], "x": eh.metrics.Buckets([0.5, 9])},
+        intervals=True,
+        extra_metrics=[eh.metrics.BestF1()],
+    )
+    with pytest.warns(RuntimeWarning, match=r"no row had \['city=oslo'\], so"):
+        results = estimator.train(input_fn, steps=2).evaluate(input_fn, steps=1)
+    assert (results["best_f1"], results["rows/city=Oslo"], "auc/low" in results) == (1, 6, True)

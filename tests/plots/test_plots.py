@@ -27,7 +27,7 @@ def test_one_call_draws_it_all_with_names_as_plain_text(tmp_path):
     figure = eh.plots.draw(results, tmp_path / "all.png", class_names=NAMES)
     roc, _, _, confusion, slices = figure.axes
     np.testing.assert_array_equal(roc.lines[0].get_xydata(), results["curves/roc/_hidden"][:, :2])
-    assert roc.get_legend().get_texts()[0].get_text() == "_hidden"
+    assert roc.get_legend().get_texts()[0].get_text() == "_hidden: AUC 0.533"
     assert [label.get_text() for label in confusion.get_yticklabels()] == NAMES
     labels = slices.get_yticklabels()
     assert [label.get_text() for label in labels] == ["$5 or $6 (20)", "a/b (20)", "closed (0)"]
@@ -72,9 +72,10 @@ def test_tensorboard_gets_the_curve_and_the_images(evaluate, tmp_path):
 def test_the_example_finds_what_its_simulation_hides(tmp_path):
     from examples import clicks
 
-    results = clicks.main(str(tmp_path / "evaluation.png"))
+    results = clicks.main(str(tmp_path / "evaluation.png"), str(tmp_path / "comparison.png"))
     assert results["auc/click"] > results["grouped_auc/click"] > 0.7
     assert results["auc/click/country=Norway"] < 0.6
+    assert results["auc/click/country=Norway/high"] < results["auc/click/low"]
 
 
 def test_ties_do_not_flatter_the_drawn_precision():

@@ -57,7 +57,8 @@ def test_bars_run_to_the_nearest_limit(at_every_step, monkeypatch, tmp_path):
         (lambda: list(estimator.predict(five_batches)), r"Predicting \S+ 1/5", 5),
     ]:
         lines = drawn(monkeypatch, work)
-        assert re.fullmatch(rf"{first} steps, \S+ steps/s, \d:\d\d:\d\d left", lines[0])
+        loss = r"loss \S+, " * first.startswith("Training")
+        assert re.fullmatch(rf"{first} steps, {loss}\S+ steps/s, \d:\d\d:\d\d left", lines[0])
         assert re.fullmatch(rf"\w+ \[#+\] {last}/{last} steps, .*, done in \S+\n", lines[-1])
     lines = drawn(monkeypatch, lambda: estimator.evaluate(of_unknown_length))
     assert re.fullmatch(r"Evaluating 2 steps, \S+ steps/s", lines[1])
@@ -76,3 +77,14 @@ def test_a_log_gets_lines_unless_a_level_hides_them(at_every_step, caplog, tmp_p
     logged = [each.message for each in caplog.records if each.name == "tensorflow.progress"]
     assert len(logged) == lines
     assert all(re.match(r"Training: \d/5 steps, ", line) for line in logged)
+
+
+def test_a_job_shows_each_evaluations_main_figures(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr(progress, "_log", lines.append)
+    columns = [tf.feature_column.numeric_column("x")]
+    estimator = eh.LinearClassifier(columns, tmp_path, slices={"x": [1]}, intervals=True)
+    input_fn = lambda: ({"x": tf.constant([0, 1])}, tf.constant([0, 1]))  # noqa: E731
+    eh.train_and_evaluate(estimator, eh.TrainSpec(input_fn, 2), eh.EvalSpec(input_fn, 1))
+    assert re.fullmatch(r"Evaluated at step 2: loss \S+, accuracy .*, auc 1, .*recall 1", lines[0])
+    assert not re.search("=|low|label/mean", lines[0])

@@ -182,3 +182,16 @@ def test_weights_are_not_loaded_into_a_body_that_has_none(tmp_path):
     model.build((None, 3))
     with pytest.raises(ValueError, match="needs a built body"):
         model.load_weights(tmp_path / "model.weights.h5")
+
+
+def test_the_bar_has_the_main_figures_and_the_history_all(capsys):
+    head = eh.BinaryClassHead(slices={"city": [0, 1]}, intervals=True)
+    given = {"x": tf.keras.Input([1], name="x")}
+    model = eh.training.HeadModel(tf.keras.Model(given, tf.keras.layers.Dense(1)(given["x"])), head)
+    model.compile("sgd")
+    batch = {"x": np.ones((8, 1), np.float32), "city": np.arange(8) % 2}, np.arange(8) // 4
+    history = model.fit(*batch, validation_data=batch, verbose=2).history
+    shown = capsys.readouterr().out
+    assert all(f" {key}: " in shown for key in ("loss", "auc", "val_auc"))
+    assert not any(words in shown for words in ("city", "/low", "label/mean", "rows"))
+    assert {"auc/city=1", "val_auc/low", "label/mean"} <= history.keys()

@@ -1,0 +1,1 @@
+"""`eh.compare`: two models on the same rows."""
