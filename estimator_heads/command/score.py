@@ -26,6 +26,7 @@ def run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
         parser.error(f"the input {str(given.input)!r} does not exist, or is no file")
     if given.output and given.output.exists() and given.output.samefile(given.input):
         parser.error("--output must not be the input")
+    given.delimiter = given.delimiter.replace("\\t", "\t")
     if given.batch_size < 1 or len(given.delimiter) > 1:
         parser.error("--batch-size must be at least 1, and --delimiter one character")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -48,6 +49,11 @@ def _writing(path: Path | None) -> Iterator[TextIO]:
         sys.stdout.reconfigure(encoding="utf-8", newline="")
         yield sys.stdout
         return
+    if path.exists() and not path.is_file():  # It is a pipe or a device.
+        with path.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        return
+    path = path.resolve()
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="") as file:

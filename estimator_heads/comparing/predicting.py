@@ -65,11 +65,19 @@ def _with_an_export(argument: str, path: Path) -> Iterator[Predict]:
         def predict(features: Features) -> object:
             if not isinstance(features, Mapping) and len(export.inputs) == 1:
                 features = dict.fromkeys(export.inputs, features)
-            required = [key for key, wanted in export.inputs.items() if wanted.is_required]
+            required = list(export.inputs)  # An optional one that is misspelt would go unnoticed.
             if not isinstance(features, Mapping) or not features.keys() >= set(required):
                 got = list(features) if isinstance(features, Mapping) else "one tensor"
                 raise ValueError(f"compare: {argument} needs the features {required}, got {got}.")
-            lists = {key: _by_row(features[key]) for key in export.inputs if key in features}
+            for key, wanted in export.inputs.items():
+                dtype, are_integers = features[key].dtype, wanted.dtype.is_integer
+                is_text = dtype == tf.string
+                if is_text != (wanted.dtype == tf.string) or (are_integers and dtype.is_floating):
+                    raise ValueError(
+                        f"compare: {argument} needs {wanted.dtype.name} in {key!r}, got "
+                        f"{dtype.name}."
+                    )
+            lists = {key: _by_row(features[key]) for key in export.inputs}
             rows: list[Row] = [
                 dict(zip(lists, each, strict=True)) for each in zip(*lists.values(), strict=True)
             ]

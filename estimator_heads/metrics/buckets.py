@@ -42,10 +42,13 @@ class Buckets:
         return [f"[{low},{high})" for low, high in itertools.pairwise(ends)]
 
     def positions(self, values: tf.Tensor) -> tf.Tensor:
-        """The range of each float32 or int64, or else the number of ranges."""
+        """The range of each float or int64, or else the number of ranges."""
         values = tf.reshape(values, [-1])
         if values.dtype.is_floating:
-            edges, is_absent = np.array(self.edges, np.float32), tf.math.is_nan(values)
+            edges, is_absent = (
+                np.array(self.edges, values.dtype.as_numpy_dtype),
+                tf.math.is_nan(values),
+            )
         else:
             edges, is_absent = np.ceil(self.edges).astype(np.int64), tf.equal(values, NO_ID)
         found = tf.searchsorted(edges, values, "right", tf.int64)

@@ -4,6 +4,8 @@ Units, such as users, are dealt into 20 groups by a hash. A metric is computed 2
 from the sums of the other 19 groups. How much those results vary gives its standard error:
 
     error = sqrt(19 / 20 * sum((results - mean(results)) ** 2))
+
+The interval reaches that error times Student's t to either side.
 """
 
 import math
@@ -29,11 +31,13 @@ class LeftOut(NamedTuple):
 
     Attributes:
         values: `[results, GROUPS]`.
-        groups: How many groups have rows that count for each result, `[results]`.
+        filled: How many groups have rows that count for each result, `[results]`.
+        rounding: By how much coarser bins have changed each result. It widens the interval.
     """
 
     values: tf.Tensor
-    groups: tf.Tensor
+    filled: tf.Tensor
+    rounding: tf.Tensor | float = 0.0
 
     def margins(self, if_constant: float = math.nan) -> tf.Tensor:
         """Half the width of each result's interval, `[results]`."""
@@ -41,12 +45,13 @@ class LeftOut(NamedTuple):
         squares = tf.square(gaps - tf.reduce_mean(gaps, 1, keepdims=True))
         total = tf.reduce_sum(squares, 1)
         # Where a few groups cause most of the variance, it is known less well (Satterthwaite).
+        # For n groups with normal errors, the unevenness is about 3 / (n + 2).
         unevenness = tf.reduce_sum(tf.square(squares / total[:, None]), 1)
-        freedom = tf.minimum(3 / unevenness - 2, self.groups - 1)
+        freedom = tf.minimum(3 / unevenness - 2, self.filled - 1)
         freedom = tf.cast(tf.where(freedom > 1, freedom, 1.0), tf.int32)
         margins = tf.gather(_T, freedom - 1) * tf.sqrt(total * (GROUPS - 1) / GROUPS)
         margins = tf.where(tf.equal(total, 0), if_constant, margins)
-        return tf.where(self.groups >= FEWEST_GROUPS, margins, math.nan)
+        return tf.where(self.filled >= FEWEST_GROUPS, margins + tf.abs(self.rounding), math.nan)
 
 
 def interval_keys(keys: list[str]) -> dict[str, str]:

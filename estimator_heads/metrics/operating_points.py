@@ -135,6 +135,7 @@ class PlattScaling(_FromTheHistogram):
     """The `platt/scale` and `platt/shift` that calibrate the logits best (Platt, 1999).
 
     They minimize the log loss of `sigmoid(scale * logit + shift)`, and are a head's `calibration`.
+    If the head has one already, they are what is left to correct after it.
     They are NaN if there is no best pair: with one class, one logit, or classes that never overlap.
 
     Example:

@@ -37,7 +37,8 @@ class SlicedLayout:
         self._exact, self._groups = SegmentMatrix(plain, segments), None
         if has_intervals:
             self._groups = _matrix_for_groups(plain, segments, self._exact.size)
-            self._exact = self._exact if self._groups.start else self._groups
+            is_exact = self._groups.plain.size == plain.size
+            self._exact = self._groups if is_exact else self._exact
         last = self._groups or self._exact
         self.size = last.start + last.size
         if (megabytes := _megabytes(self.size)) > _MOST_MEGABYTES:
@@ -50,8 +51,8 @@ class SlicedLayout:
         sliced = {key + ending: key for ending in endings for key in plain.scalar_keys}
         self._sliced_keys = list(sliced)
         self._estimated = [key for key in plain.scalar_keys if key != RowCount.name]
-        self.estimates = [key + ending for ending in ["", *endings] for key in self._estimated]
-        self.estimates *= has_intervals
+        with_intervals = ["", *endings] if has_intervals else []
+        self.estimates = [key + ending for ending in with_intervals for key in self._estimated]
         ends = jackknife.interval_keys(self.estimates)
         self._plain_keys = sliced | {end: sliced.get(key, key) for end, key in ends.items()}
         self.keys = [*plain.keys, *sliced, *ends]
@@ -105,7 +106,15 @@ class SlicedLayout:
         values = tf.reshape(tf.transpose(table, [0, 2, 1]), [len(self.estimates), GROUPS])
         has_rows = by_group[:, :, plain.place_of(RowCount)] > 0
         groups = tf.reduce_sum(tf.cast(has_rows, tf.float32), 1)
-        return LeftOut(values, tf.gather(groups, np.repeat(range(slices), len(keys))))
+        left_out = LeftOut(values, tf.gather(groups, np.repeat(range(slices), len(keys))))
+        if self._exact is self._groups:
+            return left_out
+        exact = tf.reduce_sum(self._by_slice(self._exact, state), 1)
+        rounding = for_each(
+            lambda at: _scalars(plain, totals[at], keys) - _scalars(self._plain, exact[at], keys),
+            tf.range(slices),
+        )
+        return left_out._replace(rounding=tf.reshape(rounding, [len(self.estimates)]))
 
     def _by_slice(self, matrix: SegmentMatrix, state: tf.Tensor) -> tf.Tensor:
         """The totals of all rows and then of each slice, as `[1 + slices, groups or 1, size]`."""

@@ -103,7 +103,7 @@ class _Feature:
 _DTYPES = {
     "strings": [tf.string],
     "integers": [tf.int64, tf.bool],
-    "numbers": [tf.int64, tf.float32],
+    "numbers": [tf.int64, tf.float32, tf.float64],
 }
 
 

@@ -1,6 +1,7 @@
 """Streams a file through an export, a batch at a time."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,25 +25,23 @@ def score(
     export: LoadedExport, path: Path, output: TextIO, batch_size: int, delimiter: str
 ) -> None:
     """Raises `InputError` at the first record that cannot be scored."""
-    table, delimiter = (
-        Table(output, export.outputs),
-        delimiter or _DELIMITERS.get(path.suffix.lower(), ""),
-    )
-    sizes = export.batch_size or batch_size, export.batch_size or 0
+    table, fixed_size = Table(output, export.outputs), export.batch_size or 0
+    delimiter = delimiter or _DELIMITERS.get(path.suffix.lower(), "")
+    stream = functools.partial(_stream, table, fixed_size or batch_size, fixed_size)
     with compat.eager_mode():
         if delimiter:
-            _stream(reading.rows(path, export.inputs, delimiter), export.on_rows, table, *sizes)
+            stream(reading.rows(path, export.inputs, delimiter), export.on_rows)
         else:
-            _stream(reading.examples(path), export.on_examples, table, *sizes)
+            stream(reading.examples(path, export.inputs), export.on_examples)
     table.write_header()
 
 
 def _stream(
-    records: Iterator[tuple[str, _Record]],
-    predict: Callable[[Sequence[_Record]], Mapping[str, Array]],
     table: Table,
     batch_size: int,
     least_size: int,
+    records: Iterator[tuple[str, _Record]],
+    predict: Callable[[Sequence[_Record]], Mapping[str, Array]],
 ) -> None:
     def padded(batch: Sequence[tuple[str, _Record]]) -> list[_Record]:
         return [record for _, record in batch] + [batch[0][1]] * (least_size - len(batch))

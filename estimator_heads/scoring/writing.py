@@ -30,14 +30,14 @@ class Table:
         for key in self._outputs:
             if np.shape(predictions[key])[:1] != (batch_size,):
                 raise ValueError(f"the output {key!r} must have an entry for each row")
-        if not self._sizes:
-            self.write_header()
+        self.write_header()
         for row in range(rows):
             self._writer.writerow(
                 cell for key in self._sizes for cell in self._cells(key, predictions[key][row, ...])
             )
 
     def write_header(self) -> None:
+        """Decides the columns and writes their names, the first time that it is called."""
         if self._sizes:
             return
         names = []

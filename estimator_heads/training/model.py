@@ -53,7 +53,7 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
         head: Any head.
         metrics_every_step: Whether each step computes the metrics for the progress bar, or only
             the losses. Defaults to true, except under XLA, beyond four binary tasks or slices, and
-            with `GroupedAUC`.
+            with `GroupedAUC` or `intervals`.
         name: The model's name.
         dtype: A dtype or a mixed-precision policy. Defaults to the body's policy.
         trainable: Whether training may change the variables.
@@ -205,7 +205,8 @@ class HeadModel(keras_trainer.KerasTrainerHooks, tf.keras.Model):  # type: ignor
         losses = tally.mean_losses(tally.losses.state())
         if wanted is None:
             # TensorFlow 2.15's XLA takes seconds for the running sums of one AUC histogram.
-            wanted = tally.size <= _CHEAP_SUMS and not (compat.in_xla() or tally.keeps_rows)
+            is_slow = compat.in_xla() or tally.keeps_rows or tally.has_intervals
+            wanted = tally.size <= _CHEAP_SUMS and not is_slow
         wanted = wanted and tally.has_metrics(training)
         return losses | (scalars(tally.metric_results()) if wanted else {})
 

@@ -115,6 +115,11 @@ class Tally:
         """Whether a metric goes through all the rows so far to give its result."""
         return any(accumulator.keeps_rows for accumulator in self._accumulators())
 
+    @property
+    def has_intervals(self) -> bool:
+        """Those take twenty times as long to read as the metrics alone."""
+        return any(getattr(each.layout, "estimates", None) for each in self._accumulators())
+
     def reset(self) -> None:
         for accumulator in self._accumulators():
             accumulator.reset()

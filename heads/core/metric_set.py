@@ -116,6 +116,7 @@ class MetricSet:
         if logits.shape.rank != 2:
             places //= tf.maximum(tf.reduce_prod(tf.shape(logits, tf.int64)[1:-1]), 1)
         # Were a row's group to follow from its place alone, small batches would fill few groups.
+        # The bits of the loss stand in for a random number, and need no state.
         salt = tf.cast(tf.bitcast(batch.loss, tf.int32), tf.int64) * jackknife.MIXER
         if not isinstance(self.intervals, str):
             return places + salt
@@ -141,7 +142,9 @@ class MetricSet:
             argument = f"the required feature {name!r}"
             if values.dtype == tf.string and compat.in_xla():
                 raise checks.error(f"XLA and TPUs have no strings, so {argument} must be numbers")
-            if values.dtype.is_floating or values.dtype.is_integer:
+            is_for_a_metric = any(name in metric.required_features for metric in self.metrics)
+            keeps_its_digits = values.dtype == tf.float64 and not is_for_a_metric
+            if (values.dtype.is_floating or values.dtype.is_integer) and not keeps_its_digits:
                 values = tf.cast(values, tf.float32 if values.dtype.is_floating else tf.int64)
             if values.shape.rank == 1 and (logits.shape.rank or 0) > 2:
                 # One value for a whole sequence, such as a user's id, belongs to each of its steps.
@@ -149,6 +152,5 @@ class MetricSet:
                 column = tensors.aligned(argument, values, batch.logits, [1], checks)
             else:
                 column = tensors.aligned(argument, values, logits, [1], checks)
-            is_for_a_metric = any(name in metric.required_features for metric in self.metrics)
             columns[name] = tensors.zeroed(column, masked if is_for_a_metric else None)
         return columns

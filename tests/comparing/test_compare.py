@@ -141,3 +141,22 @@ def test_what_is_refused(tmp_path):
         eh.compare(keras_model("good", eh.RegressionHead()), model, shuffling(batch), head)
     with pytest.raises(ValueError, match="features must hold the required feature 'id'"):
         eh.compare(model, model, shuffling(batch), head, "id")
+
+
+def test_what_would_mislead_is_named(tmp_path):
+    batch, head = table(300), eh.BinaryClassHead()
+    eager = keras_model("good", eh.BinaryClassHead(prediction_threshold=0.1))
+    with pytest.warns(RuntimeWarning, match="follow the head's prediction_threshold"):
+        eh.compare(keras_model("good"), eager, shuffling(batch), head)
+    tasks = keras_model("good", eh.MultiTaskBinaryHead(["a"]))
+    with pytest.raises(ValueError, match=r"old must have the head's columns \('b',\)"):
+        eh.compare(tasks, tasks, shuffling(batch), eh.MultiTaskBinaryHead(["b"]))
+
+
+def test_coarse_bins_mark_no_difference_between_equal_orders():
+    features, labels = table(3000)
+    batch = features | {"part": np.arange(3000) % 30}, labels
+    shifted = keras_model("good", eh.BinaryClassHead(calibration=(1, -2.3)))
+    head = eh.BinaryClassHead(slices={"part": range(30)})
+    found = eh.compare(keras_model("good"), shifted, shuffling(batch), head)
+    assert sum(bool(each.verdict) for key, each in found.items() if key.startswith("auc")) == 0

@@ -120,3 +120,12 @@ def test_tfrecords(score, tmp_path, export, name):
         score(None, export=export, name=name)
     with pytest.raises(SystemExit, match="no whole TFRecord file"):
         score(CLEAN, export=export, name=name)
+
+
+def test_a_cut_file_is_refused_and_a_link_is_followed(score, tmp_path):
+    write_examples(tmp_path / "in.tfrecord", [[1]])
+    with pytest.raises(SystemExit, match="after record 1, it is no whole"):
+        score((tmp_path / "in.tfrecord").read_bytes() + b"12345", name="in.tfrecord")
+    (tmp_path / "out.csv").symlink_to("target.csv")
+    assert score(CLEAN) == EXPECTED
+    assert (tmp_path / "out.csv").is_symlink()
