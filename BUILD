@@ -17,7 +17,7 @@ py_library(
         srcs = ["examples/%s.py" % example],
         deps = [":estimator_heads"],
     )
-    for example in ["clicks", "demo", "fine_tune", "multi_task", "tpu_job", "wide_and_deep"]
+    for example in ["clicks", "demo", "fine_tune", "multi_task", "tpu_job", "two_towers", "wide_and_deep"]
 ]
 
 py_library(

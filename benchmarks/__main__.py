@@ -47,6 +47,7 @@ RACES = [
     xla.compiled_loss,
     canned.wide_and_deep,
     ranking.sampled_softmax,
+    ranking.corpus_recall,
     ranking.slices,
     ranking.intervals,
     ranking.grouped_auc,

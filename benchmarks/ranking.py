@@ -83,6 +83,37 @@ def intervals():
         yield Race(f"Binary update with `intervals={unit!r}`, {rows:,} rows", 0.5, contenders)
 
 
+def corpus_recall(candidates=1_000_000, rows=256):
+    rng = np.random.default_rng(0)
+    corpus = tf.constant(rng.standard_normal((candidates, 64), np.float32))
+    ids = rng.integers(candidates, size=rows)
+    queries = tf.gather(corpus, ids) + 1.5 * rng.standard_normal((rows, 64), np.float32)
+    head = eh.RetrievalHead(64, extra_metrics=[eh.metrics.CorpusRecall(corpus, None, 100)])
+    metrics, logits = head.metrics(), {"query": queries, "candidate": tf.gather(corpus, ids)}
+
+    @tf.function
+    def products():
+        corner = tf.zeros([])
+        for start in tf.range(0, candidates, 4096):
+            corner += tf.matmul(queries, corpus[start : start + 4096], transpose_b=True)[0, 0]
+        return corner
+
+    def in_numpy():
+        table = corpus.numpy()
+        scores = (table @ query for query in queries.numpy())
+        ranks = [np.sum(each >= each[own]) for each, own in zip(scores, ids, strict=True)]
+        return {"recall": np.mean(np.array(ranks) <= 100)}
+
+    contenders = {
+        OURS: repeating(
+            lambda: head.update_metrics(metrics, {}, logits, ids),
+            lambda: {"recall": metrics["corpus_recall@100"].result()},
+        ),
+        "the products alone": repeating(products, in_numpy),
+    }
+    yield Race("Recall of 256 queries among a million candidates", 1 / 1.5, contenders, rounds=7)
+
+
 def grouped_auc(rows=10_000_000, batch=100_000):
     _, logits, labels = data.binary(rows)
     users = np.random.default_rng(0).integers(rows // 20, size=rows)

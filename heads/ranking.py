@@ -21,7 +21,13 @@ from estimator_heads.heads.core.checks import Checks
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.metrics.base import Metric, ratio
 from estimator_heads.metrics.batch import Batch, Kind, Task
-from estimator_heads.metrics.lists import NDCG, MeanAveragePrecision, MeanReciprocalRank, row_sums
+from estimator_heads.metrics.lists import (
+    NDCG,
+    EmptyLists,
+    MeanAveragePrecision,
+    MeanReciprocalRank,
+    row_sums,
+)
 from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Features, Labels
@@ -33,15 +39,17 @@ class RankingHead(SingleHead):
     Logits are scores, and labels are grades of relevance. Both are `[batch, list]` or
     `[batch, list, 1]`, dense, ragged or sparse. A negative label marks padding, and so does an
     absent one: sparse labels must spell out their zeros. A list with no label above 0 has no loss,
-    and is left out of the metrics: `ndcg@k`, `ndcg`, `mrr` and `map`.
+    and is left out of the metrics: `ndcg@k`, `ndcg`, `mrr` and `map`. `empty_lists` counts those.
 
     It predicts the `scores`, and in `order` the items' positions, best first: both `[batch, list]`.
     The padding of ragged scores comes last.
 
     Args:
-        loss: `"softmax"`, `"pairwise_logistic"` or `"list_mle"`, summed over a list's items. The
-            last two take memory for each pair of items.
+        loss: `"softmax"`, `"pairwise_logistic"`, `"list_mle"`, `"lambda_rank"` or `"approx_ndcg"`,
+            summed over a list's items. All but the first take memory for each pair of items.
         top_k: Each `k` at which to report NDCG.
+        empty_lists: `"skip"`, or `"zero"` to score a list with nothing relevant as 0, as TensorFlow
+            Ranking does.
         weight_column: The name of a feature of weights, or a numeric column: `[batch]` for lists,
             or `[batch, list]` for items. An item of weight 0 is padding.
         loss_reduction: How the lists' weighted losses become one number: a `Reduction`.
@@ -64,6 +72,7 @@ class RankingHead(SingleHead):
         loss: str = "softmax",
         top_k: int | Sequence[int] = (1, 5, 10),
         *,
+        empty_lists: str = "skip",
         weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         name: str | None = None,
@@ -78,6 +87,7 @@ class RankingHead(SingleHead):
         self._list_loss = list_losses.BY_NAME[
             validation.choice(owner, "loss", loss, list_losses.BY_NAME)
         ]
+        self._empty_lists = validation.choice(owner, "empty_lists", empty_lists, ("skip", "zero"))
         self._top_k = arguments.cutoffs(owner, top_k)
         super().__init__(
             Task(Kind.RANKING, 1),
@@ -107,7 +117,7 @@ class RankingHead(SingleHead):
         return {"scores": scores, "order": tf.cast(order, tf.int64)}
 
     def own_metrics(self) -> list[Metric]:
-        return [NDCG(self._top_k), MeanReciprocalRank(), MeanAveragePrecision()]
+        return [NDCG(self._top_k), MeanReciprocalRank(), MeanAveragePrecision(), EmptyLists()]
 
     def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
         owner = self._owner
@@ -154,11 +164,15 @@ class RankingHead(SingleHead):
         # The sign drops a list with nothing relevant, to which `list_mle` would give a loss.
         # The last term is 0, unless a score is NaN that no term of the loss has read.
         losses = row_sums(item_weights * terms * tf.sign(list_weights) + 0 * scores)
+        counted = list_weights
+        if self._empty_lists == "zero":
+            mean = ratio(row_sums(item_weights), row_sums(tf.sign(item_weights)))
+            counted = tf.where(list_weights > 0, list_weights, mean)
         return Batch(
             self.task,
             labels,
             scores,
-            list_weights,
+            counted,
             checks.nan_if_invalid(losses),
             list_weights,
             self.activation,

@@ -1,5 +1,6 @@
 """Which candidate goes with a query, from an embedding of each."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,8 @@ from estimator_heads import compat, lookup, placement, validation
 from estimator_heads.heads.core import arguments, checks, in_batch, softmax, tensors, weights
 from estimator_heads.heads.core.aliases import (
     Logits,
+    Metrics,
+    Penalties,
     PredictionKey,
     Predictions,
     WeightColumn,
@@ -17,16 +20,20 @@ from estimator_heads.heads.core.aliases import (
 )
 from estimator_heads.heads.core.batches import Inputs, Rows, Scores
 from estimator_heads.heads.core.checks import Checks
+from estimator_heads.heads.core.corpus import Corpus
 from estimator_heads.heads.core.single import SingleHead
 from estimator_heads.heads.core.softmax import RULED_OUT
 from estimator_heads.metrics.base import Metric
 from estimator_heads.metrics.batch import Kind, Task
+from estimator_heads.metrics.corpus_recall import CorpusRecall
 from estimator_heads.metrics.hits import HitRate
+from estimator_heads.metrics.layout import Packed
 from estimator_heads.metrics.slicing import Slices
 from estimator_heads.specs.modes import Reduction
 from estimator_heads.type_aliases import Features, Labels
 
 _SIDES = ("query", "candidate")
+_NEGATIVES = ("negatives", "negative_ids", "negative_probabilities")
 
 
 class RetrievalHead(SingleHead):
@@ -36,6 +43,10 @@ class RetrievalHead(SingleHead):
     `{"query": ..., "candidate": ...}`, each `[batch, embedding_dimension]`, or that pair, or the
     two side by side in one tensor. Labels are the candidates' ids, strings or integers `[batch]`:
     another row with the same id is then not counted as a wrong answer. They may be `None`.
+
+    The dict may also hold `"negatives"`: more wrong answers for every query, `[n, dimension]`, or
+    `[batch, n, dimension]` if each row brings some. `"negative_ids"` and
+    `"negative_probabilities"` have an entry for each, and work as the candidates' own do.
 
     It predicts `query_embedding`, `candidate_embedding` and their dot product, `scores`. Given
     only one side by name, it predicts that embedding. `recall@k` is among the batch's candidates.
@@ -47,6 +58,7 @@ class RetrievalHead(SingleHead):
         sampling_probability_column: The name of a feature that holds how likely each row's
             candidate is to be drawn. The loss subtracts its logarithm, so that popular candidates
             are not held back for being common among the wrong answers.
+        hard_negatives: Keeps for each query only this many wrong answers, which score highest.
         weight_column: The name of a feature of weights, or a numeric column. 0 masks a row, both
             as a query and as a candidate.
         loss_reduction: How the weighted losses become one number: a `Reduction`.
@@ -68,6 +80,7 @@ class RetrievalHead(SingleHead):
         temperature: float = 1.0,
         top_k: int | Sequence[int] = (1, 5, 10),
         sampling_probability_column: str | None = None,
+        hard_negatives: int | None = None,
         weight_column: WeightColumn | None = None,
         loss_reduction: str = Reduction.SUM_OVER_BATCH_SIZE,
         name: str | None = None,
@@ -84,6 +97,9 @@ class RetrievalHead(SingleHead):
         self._top_k = arguments.cutoffs(owner, top_k)
         columns = [] if sampling_probability_column is None else [sampling_probability_column]
         self._probability_keys = validation.words(owner, "sampling_probability_column", columns)
+        self._hard_negatives = hard_negatives
+        if hard_negatives is not None:
+            validation.count(owner, "hard_negatives", hard_negatives, 1)
         super().__init__(
             Task(Kind.RETRIEVAL, 1),
             weight_column=weight_column,
@@ -94,6 +110,9 @@ class RetrievalHead(SingleHead):
             slices=slices,
             intervals=intervals,
         )
+        recalls = [each for each in self._extra_metrics if isinstance(each, CorpusRecall)]
+        self._corpus = Corpus(owner, recalls[0], self._dimension) if recalls else None
+        self._trains_without_metrics = bool(recalls)
 
     @property
     def logits_dimension(self) -> int:
@@ -161,6 +180,13 @@ class RetrievalHead(SingleHead):
             return {side: predictions[key] for side, key in zip(_SIDES, keys, strict=True)}
         return super()._logits_among(predictions)
 
+    def metrics(self, regularization_losses: Penalties = None) -> Metrics:
+        metrics = super().metrics(regularization_losses)
+        if self._corpus is not None:
+            self._corpus.start_over()
+            metrics[self._key("average_loss")].accumulator.on_reset = self._corpus.start_over
+        return metrics
+
     def own_metrics(self) -> list[Metric]:
         return [HitRate(tuple((k, f"recall@{k}") for k in self._top_k))] if self._top_k else []
 
@@ -169,15 +195,59 @@ class RetrievalHead(SingleHead):
         return (*super()._head_only_features, *self._probability_keys)
 
     def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
+        negatives = self._negatives(logits) if isinstance(logits, Mapping) else (None, None)
         logits, ids = self.dense_logits(logits), self.encode_labels(labels)
+        if ids is None and self._corpus is not None:
+            raise ValueError(f"{self._owner}: with CorpusRecall, labels must be ids, got None.")
         if ids is None:
             ids = tf.fill(tf.shape(logits)[:-1], tf.constant(in_batch.UNKNOWN_ID, tf.int64))
         inputs = super()._inputs(features, logits, ids)
+        inputs = inputs._replace(negatives=negatives[0], negative_ids=negatives[1])
         if not self._probability_keys:
             return inputs
         (key,) = self._probability_keys
         given = weights.feature(self._owner, "sampling_probability_column", key, features)
         return inputs._replace(loss_feature=tensors.as_floats(self._owner, repr(key), given))
+
+    def _negatives(self, logits: Mapping[str, Logits]) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+        """The embeddings with their log probabilities as a last column, and the ids."""
+        owner, (given, ids, chances) = self._owner, map(logits.get, _NEGATIVES)
+        if given is None:
+            return None, None
+        embeddings = tensors.as_floats(owner, "negatives", given)
+        shape, lead = embeddings.shape, tf.shape(embeddings)[:-1]
+        if shape.rank not in (2, 3) or not shape[-1:].is_compatible_with([self._dimension]):
+            raise ValueError(
+                f"{owner}: negatives must be [n, {self._dimension}] or "
+                f"[batch, n, {self._dimension}], got {shape}."
+            )
+        if (chances is None) == bool(self._probability_keys):
+            raise ValueError(
+                f"{owner}: negative_probabilities and sampling_probability_column must both be "
+                "given or neither, since a softmax compares their candidates. Got one."
+            )
+        checks, logs = Checks(owner), tf.zeros(lead)
+        if chances is not None:
+            chances = tensors.as_floats(owner, "negative_probabilities", chances)
+            expected = "negative_probabilities must be above 0 and at most 1"
+            checks.require((chances > 0) & (chances <= 1), chances, expected)
+            with checks.after_assertions():
+                logs += checks.nan_if_invalid(tf.math.log(chances))
+        keys = self.encode_labels(np.int64(in_batch.UNKNOWN_ID) if ids is None else ids)
+        if keys is None or keys.dtype.is_floating:
+            raise ValueError(f"{owner}: negative_ids must be strings or integers, got floats.")
+        keys = tf.cast(keys, tf.int64)
+        keys = tf.fill(lead, keys) if ids is None else tf.reshape(keys, lead)
+        columns = tf.concat([embeddings, tf.reshape(logs, lead)[..., None]], -1)
+        return tf.ensure_shape(columns, [*shape[:-1], self._dimension + 1]), keys
+
+    def _pack(self, inputs: Inputs, features: Features) -> Packed:
+        if self._corpus is None:
+            return super()._pack(inputs, features)
+        batch = self._batch(inputs, features)
+        rivals = self._corpus.rivals(batch.logits[:, : self._dimension], batch.labels[:, 0])
+        batch = dataclasses.replace(batch, corpus_rivals=rivals)
+        return self._metric_set.pack(batch, inputs.logits, self._metric_set.read_features(features))
 
     def _read_loss_feature(
         self, values: tf.Tensor | None, logits: tf.Tensor, masked: tf.Tensor | None, checks: Checks
@@ -194,17 +264,38 @@ class RetrievalHead(SingleHead):
         queries, embeddings = tf.split(rows.logits, 2, 1)
         pool = in_batch.candidates_for(rows, embeddings)
         products = tf.matmul(queries, pool.embeddings, transpose_b=True)
+        rivals = pool.rivals(products)
+        if rows.negatives is not None:
+            pool = in_batch.with_negatives(pool, rows)
+            negatives = pool.embeddings[tf.shape(products)[1] :]
+            products = tf.concat([products, tf.matmul(queries, negatives, transpose_b=True)], 1)
         scores = products / self._temperature - pool.log_probabilities
-        scores = tf.where(pool.is_own | pool.is_wrong, scores, RULED_OUT)
-        losses = self.unreduced_loss(tf.cast(pool.is_own, tf.float32), scores)
-        return Scores(losses, pool.rivals(products))
+        labels = tf.cast(pool.is_own, tf.float32)
+        if self._hard_negatives is None:
+            scores = tf.where(pool.is_own | pool.is_wrong, scores, RULED_OUT)
+        else:
+            labels, scores = _with_the_hardest(pool, scores, self._hard_negatives)
+        return Scores(self.unreduced_loss(labels, scores), rivals)
+
+
+def _with_the_hardest(
+    pool: in_batch.Pool, scores: tf.Tensor, count: int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """One-hot labels, and the scores of each query's answer and of its best wrong ones."""
+    own = tf.reduce_sum(tf.where(pool.is_own, scores, 0.0), 1, keepdims=True)
+    wrong = tf.where(pool.is_wrong, scores, RULED_OUT)
+    hardest, _ = tf.math.top_k(wrong, tf.minimum(count, tf.shape(wrong)[1]), sorted=False)
+    return tf.concat([tf.ones_like(own), tf.zeros_like(hardest)], 1), tf.concat([own, hardest], 1)
 
 
 def _as_pair(owner: str, logits: Logits) -> Sequence[Logits] | None:
     """The queries and the candidates, unless they came side by side."""
     if isinstance(logits, Mapping):
-        if set(logits) != set(_SIDES):
-            raise ValueError(f"{owner}: logits must have the keys {_SIDES}, got {list(logits)}.")
+        if set(logits) - set(_NEGATIVES if "negatives" in logits else ()) != set(_SIDES):
+            raise ValueError(
+                f"{owner}: logits must have the keys {_SIDES}, and may have {_NEGATIVES}, got "
+                f"{list(logits)}."
+            )
         return [logits[side] for side in _SIDES]
     if not isinstance(logits, list | tuple) or len(logits) != 2:
         return None

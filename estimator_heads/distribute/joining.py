@@ -69,11 +69,20 @@ def joins() -> list[tf.Operation]:
     return [] if tf.executing_eagerly() else list(tf.compat.v1.get_collection(_JOINS))
 
 
+def comes_from_the_input(tensor: tf.Tensor) -> bool:
+    """Whether a tensor sees the input other than through `whole_batch`, and so differs by copy."""
+    if not tf.is_symbolic_tensor(tensor):
+        return False
+    found = set(joins())
+    sources = set(graphs.in_data_order(tensor.op, stop=found.__contains__))
+    captures = set(graphs.ops_of(getattr(tensor.graph, "internal_captures", [])))
+    inputs = [op for op in sources - found - captures if op.type.startswith(_INPUTS)]
+    return any(op.outputs[0].dtype != tf.resource for op in inputs)
+
+
 def comes_from_joins_alone(tensor: tf.Tensor) -> bool:
     """Whether a tensor sees the input through `whole_batch` only, so all copies have the same."""
     if not (found := set(joins())) or not tf.is_symbolic_tensor(tensor):
         return False
-    sources = set(graphs.in_data_order(tensor.op, stop=found.__contains__))
-    captures = set(graphs.ops_of(getattr(tensor.graph, "internal_captures", [])))
-    inputs = [op for op in sources - found - captures if op.type.startswith(_INPUTS)]
-    return bool(sources & found) and all(op.outputs[0].dtype == tf.resource for op in inputs)
+    sources = graphs.in_data_order(tensor.op, stop=found.__contains__)
+    return not found.isdisjoint(sources) and not comes_from_the_input(tensor)

@@ -21,6 +21,7 @@ from estimator_heads.metrics.classes import (
     PerClassRecall,
     TopKAccuracy,
 )
+from estimator_heads.metrics.corpus_recall import CorpusRecall
 from estimator_heads.metrics.curves import Curves
 from estimator_heads.metrics.grouped_auc import GroupedAUC
 from estimator_heads.metrics.operating_points import (
@@ -44,6 +45,7 @@ __all__ = [
     "CalibrationError",
     "CalibrationRatio",
     "ConfusionMatrix",
+    "CorpusRecall",
     "Counts",
     "Curves",
     "GroupedAUC",

@@ -1,6 +1,6 @@
 """The state of a head's summed metrics: one vector of running totals."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Accumulator:
         if compensated is None:
             compensated = "TPUStrategy" in type(tf.distribute.get_strategy()).__name__
         self.layout, self._compensated = layout, compensated
+        self.on_reset: Callable[[], None] = lambda: None
         self.updates: list[tf.Operation] = []
         shape, dtype = (
             ([2, layout.size], tf.float32) if compensated else ([layout.size], tf.float64)
@@ -142,6 +143,7 @@ class Accumulator:
         return [(layout.estimates, layout.left_out(self.state()))]
 
     def reset(self) -> Any:
+        self.on_reset()
         if self._changes is not None:
             self._changes.assign_add(1, read_value=False)
         return self.variable.assign(self._start_over(self.variable.shape, self.variable.dtype))

@@ -93,6 +93,7 @@ class Batch:
         item_weights: Of a ranking head, `[rows, list]`. They are 0 at padding.
         rivals: Of a retrieval head, `[rows, 2]`: how many wrong answers score above the right
             one, and how many tie with it.
+        corpus_rivals: With `CorpusRecall`, how many candidates reach the right one, `[rows, 1]`.
         real: Like `weights`, 0 at padding and ignored labels and 1 elsewhere, if there are any.
         groups: For intervals, each row's group of the jackknife, as int64 `[rows, 1]`.
     """
@@ -107,6 +108,7 @@ class Batch:
     features: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict, kw_only=True)
     item_weights: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     rivals: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
+    corpus_rivals: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     real: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     groups: tf.Tensor | None = dataclasses.field(default=None, kw_only=True)
     _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)

@@ -70,7 +70,7 @@ class GroupedAUC(Metric):
         return [self.name, *(f"{self.name}/{name}" for name in tasks or ())]
 
     def of_rows(self, task: Task, rows: _Vector) -> _Vector:
-        """For records of `groups`, their `units`, and `logits`, `labels` and `weights` by task.
+        """For the records that `kept_rows` stores.
 
         Returns:
             For each key: the result, the result without each of the jackknife's groups, and how
@@ -87,7 +87,7 @@ class GroupedAUC(Metric):
     def _of_a_task(self, rows: _Vector, *columns: _Vector) -> _Vector:
         places, areas, weights = _areas(rows["groups"], *columns)
         weights = np.ones_like(weights) if self.weighting == "equal" else weights
-        sums = [np.bincount(rows["units"][places], x, GROUPS) for x in (areas * weights, weights)]
+        sums = [np.bincount(rows["dealt"][places], x, GROUPS) for x in (areas * weights, weights)]
         totals, weights = (each.sum() - np.array([0, *each]) for each in sums)
         with np.errstate(invalid="ignore"):
             return np.array([*totals / weights, np.count_nonzero(sums[1])])

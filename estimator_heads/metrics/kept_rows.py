@@ -70,9 +70,9 @@ class RowKeepingLayout:
                     "got floats."
                 )
             with placement.on_the_host():
-                units = jackknife.groups_of(lookup.as_keys(groups))
+                dealt = jackknife.groups_of(lookup.as_keys(groups))
             columns = batch.logits, batch.labels, batch.weights
-            kept.append(KeptRows(groups, *columns, units, segments))
+            kept.append(KeptRows(groups, *columns, dealt, segments))
         return self.sums.pack(batch)._replace(kept=tuple(kept))
 
 
@@ -129,7 +129,7 @@ class _RowStore:
         by_task = (np.float32, (layout.task.columns,))
         numbers = [(name, *by_task) for name in ("logits", "labels", "weights")]
         segments = "segments", np.int16, (len(layout.slicing.divisions),)
-        self._record = np.dtype([("groups", np.int64), *numbers, ("units", np.int8), segments])
+        self._record = np.dtype([("groups", np.int64), *numbers, ("dealt", np.int8), segments])
         self._lock = threading.Lock()
         self.clear()
 
@@ -144,13 +144,13 @@ class _RowStore:
         logits: _Array,
         labels: _Array,
         weights: _Array,
-        units: _Array,
+        dealt: _Array,
         *segments: _Array,
     ) -> bool:
         has_an_id = groups != (b"" if groups.dtype == object else NO_ID)
         rows, is_kept = np.empty(len(groups), self._record), weights.any(1) & has_an_id
         rows["logits"], rows["labels"], rows["weights"] = logits, labels, weights
-        rows["units"], rows["segments"] = units, np.transpose(segments)
+        rows["dealt"], rows["segments"] = dealt, np.transpose(segments)
         with self._lock:
             if len(self._bytes) // self._record.itemsize + is_kept.sum() > self._metric.max_rows:
                 raise ValueError(

@@ -6,9 +6,15 @@ from typing import SupportsFloat, TypeVar
 
 from estimator_heads import validation
 from estimator_heads.metrics import jackknife, means
+from estimator_heads.metrics.lists import EmptyLists
 
 _T = TypeVar("_T")
-_CONSTANTS = (means.AccuracyBaseline.name, means.LabelMean.name, means.RowCount.name)
+_CONSTANTS: tuple[str, ...] = (
+    means.AccuracyBaseline.name,
+    means.LabelMean.name,
+    means.RowCount.name,
+)
+_CONSTANTS += (EmptyLists.name,)
 _A_BUCKET = re.compile(r"=\[[^,]+,[^,]+\)")
 
 

@@ -22,6 +22,7 @@ import tensorflow as tf
 from estimator_heads import placement
 from estimator_heads.metrics.base import Counts, Metric, Sums, Totals
 from estimator_heads.metrics.batch import Batch, Kind, Task
+from estimator_heads.metrics.corpus_recall import CorpusRecall
 
 _FEATURE_DTYPES = (tf.float32, tf.int64, tf.string, tf.bool)
 
@@ -32,7 +33,7 @@ class KeptRows(NamedTuple):
     Attributes:
         groups: Strings or int64, `[rows]`.
         logits: `[rows, columns]`, as are `labels` and `weights`.
-        units: Each row's group of the jackknife, which follows from `groups`.
+        jackknife_groups: `[rows]`, which follow from `groups`.
         segments: `[rows]` for each way in which the head is sliced.
     """
 
@@ -40,7 +41,7 @@ class KeptRows(NamedTuple):
     logits: tf.Tensor
     labels: tf.Tensor
     weights: tf.Tensor
-    units: tf.Tensor
+    jackknife_groups: tf.Tensor
     segments: tuple[tf.Tensor, ...]
 
 
@@ -232,9 +233,11 @@ _layouts: weakref.WeakValueDictionary[Any, MetricLayout] = weakref.WeakValueDict
 def layout_of(task: Task, logits_dimension: int, metrics: Sequence[Metric]) -> MetricLayout:
     """The layout of these metrics. Finding one builds a graph, so equal heads share theirs.
 
-    A user's metric may depend on more than its attributes, so its layout is never shared.
+    A user's metric may depend on more than its attributes, and a corpus is too large to compare, so
+    their layouts are never shared.
     """
-    if not all(type(metric).__module__.startswith("estimator_heads.") for metric in metrics):
+    are_ours = all(type(metric).__module__.startswith("estimator_heads.") for metric in metrics)
+    if not are_ours or any(isinstance(metric, CorpusRecall) for metric in metrics):
         return MetricLayout(task, logits_dimension, metrics)
     key = (task, logits_dimension, *((type(m), *vars(m).values()) for m in metrics))
     layout = _layouts[key] = _layouts.get(key) or MetricLayout(task, logits_dimension, metrics)
@@ -325,4 +328,5 @@ def _placeholder_batch(task: Task, logits_dimension: int) -> Batch:
         activation=lambda _: rows(None if are_lists else task.columns),
         item_weights=rows(None) if are_lists else None,
         rivals=rows(2) if task.kind is Kind.RETRIEVAL else None,
+        corpus_rivals=rows(1) if task.kind is Kind.RETRIEVAL else None,
     )

@@ -1,7 +1,8 @@
 """Metrics of ranked lists.
 
 Each is its mean over all orders of the items that tie, so a constant model scores as a random one
-does. A list with nothing relevant, which means no label above 0, is left out.
+does. A list with nothing relevant, which means no label above 0, is left out unless the head has
+given it a weight. Then it counts as 0.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ class _Ranking:
             tf.gather(each, order, batch_dims=1)
             for each in (tf.maximum(batch.labels, 0), batch.item_weights)
         )
-        self.relevant = tf.sign(self.labels)
+        self.relevant, self._of_the_list = tf.sign(self.labels), batch.weights
         self.rank = tf.cumsum(tf.ones(tf.shape(scores)), 1)
         # Each item ties with those from `_start` up to `_end`, itself included.
         self._start, self._end = (
@@ -46,8 +47,10 @@ class _Ranking:
         return self.sums_by_tie(values)[1] / self.tied
 
     def list_weights(self, importance: tf.Tensor) -> tf.Tensor:
-        """The mean of each list's item weights, by importance. It is 0 if nothing is relevant."""
-        return ratio(row_sums(self.weights * importance), row_sums(importance))
+        """The mean of each list's item weights, by importance, or else the list's own weight."""
+        total = row_sums(importance)
+        mean = ratio(row_sums(self.weights * importance), total)
+        return tf.where(total > 0, mean, self._of_the_list)
 
 
 class _MeanOverLists(Metric):
@@ -67,11 +70,8 @@ class NDCG(_MeanOverLists):
 
     def sums(self, batch: Batch) -> Sums:
         ranking = batch.shared(_Ranking)
-        # The gain 2^label - 1 is scaled by the list's largest power, which might overflow.
-        highest = tf.reduce_max(ranking.labels, 1, keepdims=True)
-        gains = -tf.math.expm1(-math.log(2) * ranking.labels) * 2.0 ** (ranking.labels - highest)
+        gains, discounts = scaled_gains(ranking.labels), discounts_at(ranking.rank)
         weighted = gains * ranking.weights
-        discounts = math.log(2) / tf.math.log1p(ranking.rank)
         counted = tf.cast(
             ranking.rank[..., None] <= [*map(float, self.top_k), math.inf], tf.float32
         )
@@ -118,6 +118,21 @@ class MeanAveragePrecision(_MeanOverLists):
         return {"total": batch.sum(weights * averages), "weight": batch.sum(weights)}
 
 
+class EmptyLists(Metric):
+    """How many lists have items, and none that is relevant."""
+
+    name = "empty_lists"
+    kinds = (Kind.RANKING,)
+
+    def sums(self, batch: Batch) -> Sums:
+        highest = tf.reduce_max(batch.labels, 1, keepdims=True)
+        has_items = tf.sign(row_sums(batch.item_weights))
+        return {"lists": batch.sum(has_items * tf.cast(tf.equal(highest, 0), tf.float32))}
+
+    def result(self, sums: Totals) -> Result:
+        return sums["lists"]
+
+
 def _relevant_by_tie(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
     ranking = batch.shared(_Ranking)
     return ranking.sums_by_tie(ranking.relevant)
@@ -126,6 +141,17 @@ def _relevant_by_tie(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
 def _weights_by_relevance(batch: Batch) -> tf.Tensor:
     ranking = batch.shared(_Ranking)
     return ranking.list_weights(ranking.relevant)
+
+
+def scaled_gains(labels: tf.Tensor) -> tf.Tensor:
+    """`2 ** label - 1`, over the list's largest power of two, which might overflow."""
+    highest = tf.reduce_max(labels, 1, keepdims=True)
+    return -tf.math.expm1(-math.log(2) * labels) * 2.0 ** (labels - highest)
+
+
+def discounts_at(ranks: tf.Tensor) -> tf.Tensor:
+    """`1 / log2(1 + rank)`."""
+    return math.log(2) / tf.math.log1p(ranks)
 
 
 def row_sums(values: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,8 @@ class Inputs(NamedTuple):
     step_mask: tf.Tensor | None = None
     loss_feature: tf.Tensor | None = None
     keras_mask: tf.Tensor | None = None
+    negatives: tf.Tensor | None = None
+    negative_ids: tf.Tensor | None = None
 
 
 class Rows(NamedTuple):
@@ -33,6 +35,8 @@ class Rows(NamedTuple):
     logits: tf.Tensor
     masked: tf.Tensor | None
     loss_feature: tf.Tensor | None
+    negatives: tf.Tensor | None = None
+    negative_ids: tf.Tensor | None = None
 
 
 class Scores(NamedTuple):
@@ -64,7 +68,8 @@ def checked_batch(head: "SingleHead", inputs: Inputs, features: Features) -> Bat
     with checks.after_assertions():
         targets = head.training_labels(labels)
         if head._custom_loss is None:
-            losses, rivals = head._score(Rows(targets, logits, masked, feature))
+            negatives = inputs.negatives, inputs.negative_ids
+            losses, rivals = head._score(Rows(targets, logits, masked, feature, *negatives))
         else:
             losses = head._custom_loss(targets, logits, given, features, checks)
         class_weights = head.class_weights(labels)

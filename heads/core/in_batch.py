@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.heads.core.batches import Rows
+from estimator_heads.shapes import known_size
 
 UNKNOWN_ID = -(2**63)
 """The id of a candidate that is the same as no other."""
@@ -54,3 +55,32 @@ def candidates_for(rows: Rows, embeddings: tf.Tensor) -> Pool:
     is_own = tf.equal(tags, all_tags)
     is_a_duplicate = tf.equal(rows.labels, all_ids) & tf.not_equal(rows.labels, UNKNOWN_ID)
     return Pool(all_embeddings, all_logs, is_own, all_are_real & ~is_own & ~is_a_duplicate)
+
+
+def with_negatives(pool: Pool, rows: Rows) -> Pool:
+    """The pool, and after it the candidates that are no row's answer.
+
+    `rows.negatives` has their log probabilities as its last column. Those that come from the input
+    are joined as its rows are. Any others are the same in every copy, and count once.
+    """
+    negatives, ids, replica = rows.negatives, rows.negative_ids, replicas.current()
+    assert negatives is not None
+    assert ids is not None
+    is_real = tf.ones(tf.shape(ids))
+    if negatives.shape.rank == 3 and rows.masked is not None:
+        negatives = tf.where(rows.masked[:, :, None], 0.0, negatives)
+        is_real *= tf.cast(~rows.masked, tf.float32)
+    floats, ids = tf.concat([negatives, is_real[..., None]], -1), tf.reshape(ids, [-1])
+    floats = tf.reshape(floats, [-1, known_size(floats, -1)])
+    is_own = negatives.shape.rank == 3 or replica.has_own_rows(negatives)
+    if is_own or joining.comes_from_the_input(negatives):
+        with joining.unmarked():
+            floats, ids = replica.join(floats), replica.join(ids)
+    is_a_duplicate = tf.equal(rows.labels, ids) & tf.not_equal(rows.labels, UNKNOWN_ID)
+    is_wrong = (floats[:, -1] > 0) & ~is_a_duplicate
+    return Pool(
+        tf.concat([pool.embeddings, floats[:, :-2]], 0),
+        tf.concat([pool.log_probabilities, floats[:, -2]], 0),
+        tf.concat([pool.is_own, tf.zeros_like(is_wrong)], 1),
+        tf.concat([pool.is_wrong, is_wrong], 1),
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 import estimator_heads as eh
+from tests.heads.test_ranking import terms as list_terms
 
 WORDS = np.array(["ant", "bée", "猫", "dog"], object)
 TABLE = np.float32([[1, 0, -1], [0.5, 2, 0], [-1, 1, 1], [0, -0.5, 0.3]])
@@ -190,6 +191,14 @@ def _tweedie(y, z):
     return 2 * (-4 * y**0.5 + 2 * y * mean**-0.5 + 2 * mean**0.5)
 
 
+def _of_lists(loss):
+    def losses(labels, logits):
+        lists = zip(labels[..., 0], logits[..., 0], strict=True)
+        return np.array([[list_terms(loss, y[y >= 0], s[y >= 0]).sum()] for y, s in lists])
+
+    return losses
+
+
 def _list_softmax(y, z):
     log_shares = special.log_softmax(np.where(y >= 0, z, -1e9), 1)
     return -(np.maximum(y, 0) * log_shares).sum(1)
@@ -245,6 +254,10 @@ CASES = [
     RetrievalCase("retrieval", _with(eh.RetrievalHead, 2, temperature=0.5, top_k=2), _ids,
                   _in_batch_softmax, "scores", lambda z: (z[:, :2] * z[:, 2:]).sum(1)[:, None],
                   0.5, rows_see_each_other=True),
+    *(RankingCase(loss, _with(eh.RankingHead, loss, top_k=2, empty_lists="zero"),
+                  _reals(1, lambda rng, shape: rng.integers(0, 3, shape)), _of_lists(loss),
+                  "scores", lambda z: z[..., 0], np.inf, steps=(3,))
+      for loss in ("lambda_rank", "approx_ndcg")),
     Case("sampled", _with(eh.SampledSoftmaxHead, TABLE, BIASES, top_k=2), _ids,
          _surprise(_over_the_table), "top_k_probabilities",
          lambda z: -np.sort(-_over_the_table(z))[:, :2], 7, 4),

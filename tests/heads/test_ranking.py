@@ -13,7 +13,7 @@ import estimator_heads as eh
 from tests import graphs
 from tests.graphs import assert_close
 
-LOSSES = ["softmax", "pairwise_logistic", "list_mle"]
+LOSSES = ["softmax", "pairwise_logistic", "list_mle", "lambda_rank", "approx_ndcg"]
 
 
 def draw(seed=0, rows=12):
@@ -39,7 +39,26 @@ def measured(head, labels, scores, features=None):
     return results | {"loss": head.loss(labels, scores, features)}
 
 
+def swapping_costs(y, s):
+    """By how much NDCG changes if two items swap their places."""
+    ranks, gains = np.argsort(np.argsort(-s, kind="stable")), 2.0**y - 1
+    ideal = np.sort(gains)[::-1] @ (1 / np.log2(2 + np.arange(len(y))))
+    costs = np.zeros((len(y), len(y)))
+    for i, j in itertools.product(range(len(y)), repeat=2):
+        swapped = ranks.copy()
+        swapped[[i, j]] = ranks[[j, i]]
+        costs[i, j] = abs(gains @ (1 / np.log2(2 + swapped) - 1 / np.log2(2 + ranks))) / ideal
+    return costs
+
+
 def terms(loss, y, s):
+    if loss == "lambda_rank":
+        pairs = np.logaddexp(0, s - s[:, None]) * (y < y[:, None])
+        return np.sum(pairs * swapping_costs(y, s), 1)
+    if loss == "approx_ndcg":
+        ranks = [1 + special.expit((np.delete(s, i) - s[i]) * 10).sum() for i in range(len(s))]
+        ideal = np.sort(2.0**y - 1)[::-1] @ (1 / np.log2(2 + np.arange(len(y))))
+        return -(2.0**y - 1) / np.log2(1 + np.array(ranks)) / ideal
     if loss == "softmax":
         return -y * special.log_softmax(s)
     if loss == "pairwise_logistic":
@@ -162,3 +181,24 @@ def test_slices_are_of_lists():
     alone = measured(eh.RankingHead(), labels[1::2], scores[1::2])
     assert_close({key: results.get(f"{key}/kind=1", alone["loss"]) for key in alone}, alone)
     assert results["rows/kind=1"] == sum(y.any() for y in labels[1::2])
+
+
+def test_the_docs_table_gives_the_figures_of_tensorflow_ranking():
+    """They come from tensorflow-ranking 0.5.5, on TensorFlow 2.15."""
+    labels = np.float32([[2, 0, 1, 3], [0, 0, 0, 0], [0, 1, -1, -1], [1, 2, 0, -1]])
+    scores = np.float32([[0.3, 0.1, -0.2, 0.25], [1, 2, 3, 4], [0.5, 0.4, 0, 0], [-1, 0.2, 0.1, 0]])
+    losses = {
+        "approx_ndcg_loss": -0.57826686,
+        "lambda_rank": 0.24741964,
+        "pairwise_logistic_loss": 0.42491549 * 4,
+        "softmax_loss": 3.06725097,
+    }
+    assert_close({name: eh.RankingHead(name).loss(labels, scores) for name in losses}, losses)
+    theirs = {"ndcg": 0.60757947, "ndcg@2": 0.57278889, "mrr": 0.625, "map": 0.5625}
+    zero, skip = (
+        measured(eh.RankingHead(top_k=2, empty_lists=each), labels, scores)
+        for each in ("zero", "skip")
+    )
+    assert_close({key: zero[key] for key in theirs}, theirs)
+    assert_close({key: skip[key] * (1 - skip["empty_lists"] / 4) for key in theirs}, theirs)
+    assert_close([zero["loss"], zero["average_loss"]], [skip["loss"], skip["average_loss"]])

@@ -213,3 +213,9 @@ def test_a_canned_model_takes_slices_and_warns_of_an_unseen_value(v1_form, tmp_p
     with pytest.warns(RuntimeWarning, match=r"no row had \['city=oslo'\], so"):
         results = estimator.train(input_fn, steps=2).evaluate(input_fn, steps=1)
     assert (results["best_f1"], results["rows/city=Oslo"], "auc/low" in results) == (1, 6, True)
+
+
+def test_buckets_of_times_keep_their_digits():
+    batch = {"time": 1.7e9 + np.arange(300.0)}, np.zeros((300, 1)), np.zeros(300)
+    results = measured(eh.RegressionHead(slices={"time": eh.metrics.Buckets([1.7e9 + 100])}), batch)
+    assert results["rows/time=[-inf,1700000100)"] == 100
