@@ -172,9 +172,9 @@ class RankingHead(SingleHead):
             self.task,
             labels,
             scores,
-            counted,
-            checks.nan_if_invalid(losses),
-            list_weights,
-            self.activation,
+            weights=counted,
+            weighted_losses=checks.nan_if_invalid(losses),
+            loss_weights=list_weights,
+            activation=self.activation,
             item_weights=item_weights,
         )

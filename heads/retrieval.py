@@ -1,5 +1,6 @@
 """Which candidate goes with a query, from an embedding of each."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -161,6 +162,8 @@ class RetrievalHead(SingleHead):
     def predictions(
         self, logits: Logits, keys: Sequence[PredictionKey] | None = None
     ) -> Predictions:
+        if isinstance(logits, Mapping):
+            logits = {key: value for key, value in logits.items() if key not in _NEGATIVES}
         if isinstance(logits, Mapping) and logits.keys() < set(_SIDES) and logits:
             alone = {f"{side}_embedding": self._embedding(logits[side]) for side in logits}
             return checks.chosen(self._owner, alone, keys)
@@ -187,6 +190,18 @@ class RetrievalHead(SingleHead):
             metrics[self._key("average_loss")].accumulator.on_reset = self._corpus.start_over
         return metrics
 
+    @property
+    def _cannot_be_traced(self) -> bool:
+        return self._corpus is not None and self._corpus.is_computed
+
+    def _for_comparing(self, unit: str | None, row_number: str) -> SingleHead:
+        twin = copy.copy(self)
+        if self._corpus is not None:
+            validation.warn("compare: CorpusRecall is left out, since its corpus is one model's.")
+            kept = [each for each in self._extra_metrics if not isinstance(each, CorpusRecall)]
+            twin._corpus, twin._extra_metrics = None, tuple(kept)
+        return SingleHead._for_comparing(twin, unit, row_number)
+
     def own_metrics(self) -> list[Metric]:
         return [HitRate(tuple((k, f"recall@{k}") for k in self._top_k))] if self._top_k else []
 
@@ -197,8 +212,10 @@ class RetrievalHead(SingleHead):
     def _inputs(self, features: Features, logits: Logits, labels: Labels) -> Inputs:
         negatives = self._negatives(logits) if isinstance(logits, Mapping) else (None, None)
         logits, ids = self.dense_logits(logits), self.encode_labels(labels)
-        if ids is None and self._corpus is not None:
-            raise ValueError(f"{self._owner}: with CorpusRecall, labels must be ids, got None.")
+        if self._corpus is not None:
+            if ids is None:
+                raise ValueError(f"{self._owner}: with CorpusRecall, labels must be ids, got None.")
+            self._corpus.check_labels(tensors.as_tensor(self._owner, "labels", labels))
         if ids is None:
             ids = tf.fill(tf.shape(logits)[:-1], tf.constant(in_batch.UNKNOWN_ID, tf.int64))
         inputs = super()._inputs(features, logits, ids)
@@ -226,19 +243,19 @@ class RetrievalHead(SingleHead):
                 f"{owner}: negative_probabilities and sampling_probability_column must both be "
                 "given or neither, since a softmax compares their candidates. Got one."
             )
-        checks, logs = Checks(owner), tf.zeros(lead)
+
+        def one_for_each(argument: str, values: tf.Tensor) -> tf.Tensor:
+            return tensors.aligned(argument, values, embeddings, [1], Checks(owner))
+
+        logs, keys = tf.zeros(lead), tf.fill(lead, np.int64(in_batch.UNKNOWN_ID))
         if chances is not None:
             chances = tensors.as_floats(owner, "negative_probabilities", chances)
-            expected = "negative_probabilities must be above 0 and at most 1"
-            checks.require((chances > 0) & (chances <= 1), chances, expected)
-            with checks.after_assertions():
-                logs += checks.nan_if_invalid(tf.math.log(chances))
-        keys = self.encode_labels(np.int64(in_batch.UNKNOWN_ID) if ids is None else ids)
-        if keys is None or keys.dtype.is_floating:
-            raise ValueError(f"{owner}: negative_ids must be strings or integers, got floats.")
-        keys = tf.cast(keys, tf.int64)
-        keys = tf.fill(lead, keys) if ids is None else tf.reshape(keys, lead)
-        columns = tf.concat([embeddings, tf.reshape(logs, lead)[..., None]], -1)
+            logs = tf.reshape(tf.math.log(one_for_each("negative_probabilities", chances)), lead)
+        if (ids := self.encode_labels(ids)) is not None:
+            if ids.dtype.is_floating:
+                raise ValueError(f"{owner}: negative_ids must be strings or integers, got floats.")
+            keys = tf.reshape(tf.cast(one_for_each("negative_ids", ids), tf.int64), lead)
+        columns = tf.concat([embeddings, logs[..., None]], -1)
         return tf.ensure_shape(columns, [*shape[:-1], self._dimension + 1]), keys
 
     def _pack(self, inputs: Inputs, features: Features) -> Packed:
@@ -266,7 +283,7 @@ class RetrievalHead(SingleHead):
         products = tf.matmul(queries, pool.embeddings, transpose_b=True)
         rivals = pool.rivals(products)
         if rows.negatives is not None:
-            pool = in_batch.with_negatives(pool, rows)
+            pool = in_batch.with_negatives(self._owner, pool, rows)
             negatives = pool.embeddings[tf.shape(products)[1] :]
             products = tf.concat([products, tf.matmul(queries, negatives, transpose_b=True)], 1)
         scores = products / self._temperature - pool.log_probabilities

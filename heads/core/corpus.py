@@ -14,8 +14,9 @@ from estimator_heads.metrics.corpus_recall import CorpusRecall
 from estimator_heads.shapes import static_size
 
 _CANDIDATES_PER_BLOCK = 2048
-# Summed in another order, equal scores may differ by this share of their terms.
-_ROUNDING = 2e-7
+# In another order, a sum of n terms differs by less than this times sqrt(n) of their size.
+_ROUNDING = 2.4e-7
+_SMALLEST_HASH = 2**32  # One word in two billion has a smaller one.
 
 
 class _Cache(NamedTuple):
@@ -29,6 +30,7 @@ class Corpus:
     def __init__(self, owner: str, metric: CorpusRecall, dimension: int) -> None:
         self._owner, self._dimension = owner, dimension
         self._embeddings, self._ids = tf_variable(metric.embeddings), metric.ids
+        self._has_words = getattr(self._ids, "dtype", None) == tf.string
         self._sorted: tuple[npt.ArrayLike, npt.ArrayLike] | None = None
         if self._ids is not None and not tf.is_symbolic_tensor(self._ids):
             with compat.eager_mode():
@@ -36,10 +38,13 @@ class Corpus:
                 if ids.ndim != 1 or ids.dtype.kind == "f":
                     raise self._error("ids must be a list of strings or integers", ids)
                 keys, order = (each.numpy() for each in _in_order(lookup.as_keys(ids)))
-            self._ids, self._sorted = ids, (keys, order)
+            self._ids, self._sorted, self._has_words = ids, (keys, order), ids.dtype.kind in "OSU"
             if (keys[1:] == keys[:-1]).any():
                 raise self._error("ids must be distinct", ids)
-        if not callable(self._embeddings):
+        if isinstance(self._embeddings, tf.data.Dataset | tf.keras.layers.Layer):
+            raise self._error("embeddings must be an array or take no argument", self._embeddings)
+        self.is_computed = callable(self._embeddings)
+        if not self.is_computed:
             self._check_shape(tf.TensorShape(np.shape(self._embeddings)))
         self._eager_cache: _Cache | None = None
 
@@ -47,6 +52,11 @@ class Corpus:
         """A session's cache needs no such call, since its variables are local."""
         if self._eager_cache is not None and tf.compat.v1.executing_eagerly_outside_functions():
             self._eager_cache.is_current.assign(False)
+
+    def check_labels(self, labels: tf.Tensor) -> None:
+        """Labels of another kind than the ids would all be misses."""
+        if labels.dtype == tf.string and not self._has_words:
+            raise self._error("ids must be strings, as the labels are", "integers")
 
     def rivals(self, queries: tf.Tensor, answers: tf.Tensor) -> tf.Tensor:
         """How many other candidates score at least as high as each row's answer, `[rows, 1]`.
@@ -59,11 +69,11 @@ class Corpus:
         count = tf.shape(candidates)[0]
         places = self._places_of(answers, count)
         terms = queries * tf.gather(candidates, tf.maximum(places, 0))
-        slack = _ROUNDING * tf.reduce_sum(tf.abs(terms), 1) + 1e-30
-        reaching = _count_above(queries, tf.reduce_sum(terms, 1) - slack, candidates)
-        return (tf.where(places >= 0, tf.maximum(reaching - 1, 0), math.inf) + 0 * reaching)[
-            :, None
-        ]
+        slack = _ROUNDING * math.sqrt(self._dimension) * tf.reduce_sum(tf.abs(terms), 1) + 1e-30
+        count_above = _traced_count_above if tf.executing_eagerly() else _count_above
+        # The answer reaches its own score.
+        others = count_above(queries, tf.reduce_sum(terms, 1) - slack, candidates) - 1
+        return tf.where((places >= 0) | tf.math.is_nan(others), others, math.inf)[:, None]
 
     def _places_of(self, answers: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         """Each answer's place in the corpus, or -1."""
@@ -71,7 +81,12 @@ class Corpus:
             return tf.where((answers >= 0) & (answers < tf.cast(count, tf.int64)), answers, -1)
         keys, order = self._sorted or _in_order(lookup.as_keys(self._ids))
         size, expected = tf.size(keys), "CorpusRecall needs an id for each embedding, got"
-        with Checks(self._owner).confirm(tf.equal(size, count), expected, size, "for", count):
+        checks = Checks(self._owner)
+        if self._has_words:  # `encode_labels` gives their hashes, and a masked row has 0.
+            are_words = (answers >= _SMALLEST_HASH) | tf.equal(answers, 0)
+            checks.require(are_words, answers, "labels must be strings, as CorpusRecall's ids are")
+        checks.confirm(tf.equal(size, count), expected, size, "for", count)
+        with checks.after_assertions():
             slots = tf.minimum(tf.searchsorted(keys, answers), size - 1)
         return tf.where(tf.equal(tf.gather(keys, slots), answers), tf.gather(order, slots), -1)
 
@@ -125,7 +140,7 @@ class Corpus:
 
     def _check_shape(self, shape: tf.TensorShape) -> None:
         count = len(self._ids) if isinstance(self._ids, np.ndarray) else None
-        if not shape.is_compatible_with([count, self._dimension]):
+        if not shape.is_compatible_with([count, self._dimension]) or shape.num_elements() == 0:
             wanted = f"[{'candidates' if count is None else count}, {self._dimension}]"
             raise self._error(f"embeddings must be {wanted}", shape)
 
@@ -148,7 +163,8 @@ def _count_above(queries: tf.Tensor, limits: tf.Tensor, candidates: tf.Tensor) -
     def in_a_block(block: tf.Tensor) -> tf.Tensor:
         # TensorFlow runs the product, the bias and the ReLU as one op.
         margins = tf.nn.relu(tf.nn.bias_add(tf.matmul(block, columns), -limits))
-        return tf.reduce_sum(tf.sign(margins), 0) + 0 * tf.reduce_sum(block)
+        nan_or_zero = 0 * tf.reduce_sum(block)  # That op would hide a NaN.
+        return tf.reduce_sum(tf.sign(margins), 0) + nan_or_zero
 
     def add_block(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         block = tf.slice(candidates, [start, 0], [width, -1])
@@ -165,3 +181,6 @@ def _count_above(queries: tf.Tensor, limits: tf.Tensor, candidates: tf.Tensor) -
         (tf.constant(0), total),
         parallel_iterations=2,
     )[1]
+
+
+_traced_count_above = tf.function(_count_above, autograph=False, reduce_retracing=True)

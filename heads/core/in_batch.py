@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from estimator_heads.distribute import joining, replicas
 from estimator_heads.heads.core.batches import Rows
+from estimator_heads.heads.core.checks import Checks
 from estimator_heads.shapes import known_size
 
 UNKNOWN_ID = -(2**63)
@@ -57,7 +58,7 @@ def candidates_for(rows: Rows, embeddings: tf.Tensor) -> Pool:
     return Pool(all_embeddings, all_logs, is_own, all_are_real & ~is_own & ~is_a_duplicate)
 
 
-def with_negatives(pool: Pool, rows: Rows) -> Pool:
+def with_negatives(owner: str, pool: Pool, rows: Rows) -> Pool:
     """The pool, and after it the candidates that are no row's answer.
 
     `rows.negatives` has their log probabilities as its last column. Those that come from the input
@@ -70,10 +71,15 @@ def with_negatives(pool: Pool, rows: Rows) -> Pool:
     if negatives.shape.rank == 3 and rows.masked is not None:
         negatives = tf.where(rows.masked[:, :, None], 0.0, negatives)
         is_real *= tf.cast(~rows.masked, tf.float32)
+    checks, chances = Checks(owner), tf.exp(negatives[..., -1])
+    expected = "negative_probabilities must be above 0 and at most 1"
+    checks.require((chances > 0) & (chances <= 1), chances, expected)
+    with checks.after_assertions():
+        negatives = checks.nan_if_invalid(tf.identity(negatives))
     floats, ids = tf.concat([negatives, is_real[..., None]], -1), tf.reshape(ids, [-1])
     floats = tf.reshape(floats, [-1, known_size(floats, -1)])
-    is_own = negatives.shape.rank == 3 or replica.has_own_rows(negatives)
-    if is_own or joining.comes_from_the_input(negatives):
+    come_with_rows = negatives.shape.rank == 3 or replica.has_own_rows(negatives)
+    if come_with_rows or joining.comes_from_the_input(negatives):
         with joining.unmarked():
             floats, ids = replica.join(floats), replica.join(ids)
     is_a_duplicate = tf.equal(rows.labels, ids) & tf.not_equal(rows.labels, UNKNOWN_ID)

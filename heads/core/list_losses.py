@@ -8,7 +8,7 @@ import tensorflow as tf
 from estimator_heads.heads.core.softmax import RULED_OUT
 from estimator_heads.metrics.lists import discounts_at, row_sums, scaled_gains
 
-_TEMPERATURE = 0.1
+_TEMPERATURE_OF_RANKS = 0.1
 
 
 def softmax(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
@@ -39,7 +39,7 @@ def lambda_rank(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
 
 def approx_ndcg(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     """Minus NDCG, with each rank as `1 + sum(sigmoid((others - own) / 0.1))` (Qin, 2010)."""
-    is_behind = tf.sigmoid((scores[:, None, :] - scores[:, :, None]) / _TEMPERATURE)
+    is_behind = tf.sigmoid((scores[:, None, :] - scores[:, :, None]) / _TEMPERATURE_OF_RANKS)
     # An item is half behind itself.
     ranks = 0.5 + tf.reduce_sum(is_behind * tf.cast(labels[:, None, :] >= 0, tf.float32), 2)
     return -_shares_of_the_ideal(labels) * discounts_at(ranks)

@@ -160,3 +160,12 @@ def test_coarse_bins_mark_no_difference_between_equal_orders():
     head = eh.BinaryClassHead(slices={"part": range(30)})
     found = eh.compare(keras_model("good"), shifted, shuffling(batch), head)
     assert sum(bool(each.verdict) for key, each in found.items() if key.startswith("auc")) == 0
+
+
+def test_a_corpus_is_one_models_and_is_left_out(tmp_path):
+    batch = {"x": np.float32(np.random.default_rng(0).normal(size=(40, 4)))}, np.arange(40)
+    head = eh.RetrievalHead(2, extra_metrics=[eh.metrics.CorpusRecall(np.ones((40, 2)))])
+    model = estimator(lambda features: features["x"], tmp_path, batch, head)
+    with pytest.warns(RuntimeWarning, match="CorpusRecall is left out"):
+        found = eh.compare(model, model, shuffling(batch), head)
+    assert ("recall@1" in found, "corpus_recall@100" in found) == (True, False)

@@ -54,6 +54,24 @@ def test_ties_and_absent_answers_count_against_the_model(corpus, answer, expecte
     np.testing.assert_array_equal([results[f"corpus_recall@{k}"] for k in TOP_K], expected)
 
 
+@pytest.mark.parametrize("width", [16, 64, 768])
+def test_a_collapsed_tower_recalls_nothing(width):
+    rng = np.random.default_rng(1)
+    corpus = np.float32(np.repeat(rng.normal(size=(1, width)), 3000, 0))
+    queries = np.float32(corpus[:200] + 0.3 * rng.normal(size=(200, width)))
+    head = eh.RetrievalHead(width, extra_metrics=[eh.metrics.CorpusRecall(corpus, None, 2999)])
+    assert measured(head, ({}, (queries, corpus[:200]), np.arange(200)))["corpus_recall@2999"] == 0
+
+
+def test_an_eager_loop_sees_the_functions_latest_array():
+    latest = []
+    head = head_for(lambda: latest[-1])
+    for corpus in (CORPUS, -CORPUS):
+        latest.append(corpus)
+        results = measured(head, ({}, (QUERIES, QUERIES), ANSWERS))
+        assert_close({key: results[key] for key in recalls()}, recalls(corpus))
+
+
 def counting(calls, table):
     def embeddings():
         with tf.control_dependencies(
@@ -116,6 +134,8 @@ def test_so_does_an_estimator(towers, tmp_path):
         (CORPUS[:, :3], None, ANSWERS, r"embeddings must be \[candidates, 4\], got \(5000, 3\)"),
         (lambda: CORPUS, [1, 2], ANSWERS, r"embeddings must be \[2, 4\]"),
         (CORPUS[:2], ["a", "a"], ANSWERS, "ids must be distinct"),
+        (CORPUS, None, ANSWERS.astype(str), "ids must be strings, as the labels are"),
+        (CORPUS[:2], ["1", "2"], ANSWERS, "labels must be strings, as CorpusRecall's ids are"),
         (CORPUS, None, None, "labels must be ids"),
     ],
 )

@@ -93,3 +93,17 @@ def test_half_precision_ids_that_may_have_collided_are_refused():
     embeddings = {"query": np.eye(2), "candidate": np.eye(2)}
     with pytest.raises(ValueError, match="whole floats below 2,048"):
         eh.RetrievalHead(2).loss(np.float16([4096, 4097]), embeddings)
+
+
+def test_negatives_are_checked_but_not_those_of_a_masked_row():
+    head = eh.RetrievalHead(3, sampling_probability_column="p", weight_column="w")
+    features, chances = {"p": np.full(9, 0.5), "w": np.arange(9)}, np.full((9, 1), 0.5)
+    logits = BY_NAME | {"negatives": CANDIDATES[:, None], "negative_probabilities": chances}
+    expected = head.loss(None, logits, features)
+    chances[0] = 0
+    assert_close(head.loss(None, logits, features), expected)
+    with pytest.raises(ValueError, match="negative_ids must have the leading axes"):
+        head.loss(None, logits | {"negative_ids": [[1] * 9]}, features)
+    chances[1] = 0
+    with pytest.raises(ValueError, match="negative_probabilities must be above 0"):
+        head.loss(None, logits, features)
