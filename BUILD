@@ -45,6 +45,7 @@ TESTS = {
         "export",
         "heads",
         "keras_graph",
+        "leaving",
         "legacy",
         "metrics",
         "models",

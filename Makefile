@@ -115,7 +115,7 @@ $(DEMO)/.ready: setup.py
 $(CURRENT)/.ready: setup.py
 	@echo "Installing the newest TensorFlow into $(CURRENT)"
 	@$(PYTHON) -m venv $(CURRENT)
-	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,original,jax]"
+	@$(CURRENT)/bin/pip install -q --no-compile -e ".[test,lint,bench,original,jax,onnx]"
 	@touch $@
 
 $(ESTIMATOR)/.ready: setup.py

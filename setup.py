@@ -51,6 +51,7 @@ setup(
             "setuptools",
             "wheel",
         ],
+        "onnx": ["onnxruntime", "tf2onnx>=1.17"],
         "bench": ["matplotlib", "pandas", "scikit-learn"],
         "lint": ["import-linter", "mypy", "ruff", "types-six"],
     },

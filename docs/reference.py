@@ -20,7 +20,7 @@ SECTIONS = {
     "The runner": ("runner", "legacy"),
     "Towers": ("replicated", "distribute", "tower_check"),
     "TPU programs": ("tpu",),
-    "Canned models": ("models",),
+    "Canned models": ("models", "leaving"),
 }
 MODULES = ["metrics", "export", "training", "early_stopping", "tpu", "plots"]
 CLASSES_WITH_METHODS = (eh.Head, eh.Estimator)

@@ -32,6 +32,7 @@ if not _command.is_starting():
         TweedieRegressionHead,
     )
     from estimator_heads.heads.core.penalties import l1_l2_penalty
+    from estimator_heads.leaving.conversion import to_keras
     from estimator_heads.legacy.install import install
     from estimator_heads.legacy.old_modules import contrib
     from estimator_heads.models.baseline import (
@@ -144,6 +145,7 @@ __all__ = [
     "plots",
     "regressor_parse_example_spec",
     "replicate_model_fn",
+    "to_keras",
     "tpu",
     "train_and_evaluate",
     "training",

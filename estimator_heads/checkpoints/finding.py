@@ -1,12 +1,14 @@
 """Finds the newest checkpoint of a directory that is whole."""
 
 import functools
+import os
 
 import tensorflow as tf
 
 from estimator_heads.checkpoints import integrity
 from estimator_heads.checkpoints.integrity import Depth
 from estimator_heads.checkpoints.series import Series
+from estimator_heads.type_aliases import Path
 
 
 def candidates(series: Series) -> list[str]:
@@ -50,6 +52,18 @@ def recorded(model_dir: str) -> list[str]:
 def last_whole(model_dir: str) -> str | None:
     """The `newest_whole` checkpoint of an Estimator's directory."""
     return newest_whole(Series(model_dir))
+
+
+def checkpoint_at(path: Path, argument: str) -> str:
+    """The checkpoint that an argument means: itself, an export's, or a directory's newest."""
+    source = os.fsdecode(path)
+    if tf.saved_model.contains_saved_model(source):
+        return os.path.join(source, "variables", "variables")
+    if not is_a_directory(source):
+        return source
+    if (checkpoint := last_whole(source)) is None:
+        raise ValueError(f"{argument} must hold a checkpoint, got none in {source}.")
+    return checkpoint
 
 
 def step_of(checkpoint: str | None) -> int:

@@ -50,8 +50,7 @@ def entries_of(checkpoint: str) -> dict[str, Entry]:
 
 def keys_of_list(checkpoint: str, name: str) -> dict[int, str]:
     """Where a `tf.train.Checkpoint` has stored each variable of one of its lists, by place."""
-    graph = trackable_object_graph_pb2.TrackableObjectGraph()
-    graph.ParseFromString(integrity.reader(checkpoint).get_tensor(OBJECT_GRAPH))
+    graph = _object_graph(checkpoint)
     lists = [child.node_id for child in graph.nodes[0].children if child.local_name == name]
     return {
         int(child.local_name): attribute.checkpoint_key
@@ -59,6 +58,13 @@ def keys_of_list(checkpoint: str, name: str) -> dict[int, str]:
         for child in graph.nodes[node].children
         for attribute in graph.nodes[child.node_id].attributes
     }
+
+
+def keys_by_name(checkpoint: str) -> dict[str, str]:
+    """Where a `tf.train.Checkpoint` has stored each variable whose name is its own."""
+    stored = [each for node in _object_graph(checkpoint).nodes for each in node.attributes]
+    counts = collections.Counter(each.full_name for each in stored)
+    return {each.full_name: each.checkpoint_key for each in stored if counts[each.full_name] == 1}
 
 
 def find_renamed(
@@ -90,19 +96,37 @@ def check_fit(
     checkpoint: str, wanted: Mapping[str, Entry], stored: Mapping[str, Entry], remedy: str
 ) -> None:
     """Raises a `MismatchError` that lists the variables which are missing or differ."""
-    missing = [f"{name} is missing" for name in wanted if name not in stored]
+    if not (lines := misfits(wanted, stored)):
+        return
+    heading = f"The checkpoint {checkpoint} does not fit the model:"
+    message = "\n  ".join([heading, *_shortened(lines)])
+    error = ReshapedVariablesError if wanted.keys() <= stored.keys() else MissingVariablesError
+    raise error(None, None, f"{message}\n{remedy}")
+
+
+def misfits(wanted: Mapping[str, Entry], stored: Mapping[str, Entry]) -> list[str]:
+    """A line for each variable that differs, and then for each that is missing."""
     reshaped = [
         f"{name} is {stored[name]} there, and {entry} in the model"
         for name, entry in wanted.items()
         if name in stored and not entry.fits(stored[name])
     ]
-    if not (lines := reshaped + missing):
-        return
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
-    message = "\n  ".join([f"The checkpoint {checkpoint} does not fit the model:", *lines])
-    error = MissingVariablesError if missing else ReshapedVariablesError
-    raise error(None, None, f"{message}\n{remedy}")
+    return reshaped + [f"{name} is missing" for name in wanted if name not in stored]
+
+
+def brief_list(names: list[str]) -> str:
+    return ", ".join(_shortened(names))
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    more = len(lines) - _MOST_LINES
+    return lines if more <= 0 else [*lines[:_MOST_LINES], f"and {more} more"]
+
+
+def _object_graph(checkpoint: str) -> trackable_object_graph_pb2.TrackableObjectGraph:
+    graph = trackable_object_graph_pb2.TrackableObjectGraph()
+    graph.ParseFromString(integrity.reader(checkpoint).get_tensor(OBJECT_GRAPH))
+    return graph
 
 
 def _by_number(names: Iterable[str]) -> list[str]:

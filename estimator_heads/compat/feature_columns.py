@@ -1,10 +1,10 @@
 """What the library needs of `tf.feature_column` beyond the functions that make columns."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
-from tensorflow.python.feature_column import feature_column_v2
+from tensorflow.python.feature_column import feature_column, feature_column_v2
 
 Column: TypeAlias = Any
 """What a function of `tf.feature_column` returns. The kinds share no public class."""
@@ -41,6 +41,40 @@ def is_a_plain_embedding(column: Column) -> bool:
 
 def is_a_shared_embedding(column: Column) -> bool:
     return isinstance(column, feature_column_v2.SharedEmbeddingColumn)
+
+
+class Embedding(NamedTuple):
+    """What the three kinds of embedding column keep in different places.
+
+    Attributes:
+        shared_as: How the name of a shared table ends.
+    """
+
+    dimension: int
+    trainable: bool
+    shared_as: str | None
+
+
+def embedding_of(column: Column) -> Embedding | None:
+    """`None` unless the column is one of TensorFlow's own embeddings."""
+    if type(column) is feature_column_v2.EmbeddingColumn:
+        return Embedding(column.dimension, column.trainable, None)
+    if type(column) is feature_column_v2.SharedEmbeddingColumn:
+        creator = column.shared_embedding_column_creator
+        return Embedding(creator.dimension, creator._trainable, creator._name)
+    if type(column) is feature_column._SharedEmbeddingColumn:
+        name = f"{v1_scope_of(column)}/embedding_weights"
+        return Embedding(column.dimension, column.trainable, name)
+    return None
+
+
+def v1_scope_of(column: Column) -> str:
+    return str(column._var_scope_name)
+
+
+def reads_a_sequence(column: Column) -> bool:
+    ids = getattr(column, "categorical_column", column)
+    return isinstance(ids, feature_column_v2.SequenceCategoricalColumn)
 
 
 def is_a_plain_identity(column: Column) -> bool:

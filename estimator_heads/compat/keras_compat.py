@@ -156,6 +156,15 @@ def values_of(layer: Layer, weights: Sequence[Variable]) -> list[npt.ArrayLike]:
     return list(tf.keras.backend.batch_get_value(weights))
 
 
+def set_values(layer: Layer, weights: Sequence[Variable], values: Sequence[npt.ArrayLike]) -> None:
+    """`set_weights`, for some of a layer's weights."""
+    if not is_keras_3(layer):
+        tf.keras.backend.batch_set_value(list(zip(weights, values, strict=True)))
+        return
+    for weight, value in zip(weights, values, strict=True):
+        weight.assign(value)
+
+
 def lambda_arguments(layer: Layer) -> dict[str, object]:
     """What a `Lambda` was made with. Its config has only the code of these functions."""
     # Keras 3 has had both spellings.

@@ -38,7 +38,7 @@ from estimator_heads.keras_graph.optimizer_steps import (
 from estimator_heads.keras_graph.patches import building_our_part
 from estimator_heads.keras_graph.real_estimator import serve_the_real_estimator
 from estimator_heads.keras_graph.record import following_the_lead
-from estimator_heads.keras_graph.restoring import is_optional, note_former_name
+from estimator_heads.keras_graph.restoring import is_optional, note_former_name, note_known_weights
 from estimator_heads.keras_graph.trainable import trainable_variables, unlisted_variables
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "layer_state",
     "layer_weights",
     "note_former_name",
+    "note_known_weights",
     "noting_batch_norm_ops",
     "optimizer_step",
     "reading_only_rows",

@@ -29,17 +29,22 @@ def note_in_checkpoints(record: Record, averages: Sequence[MovingAverage]) -> No
     record.start.unrestored_variables.append(stored)
 
 
-def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
-    """Replaces each weight that was just restored with its average, if the checkpoint has one."""
+def stored_in(checkpoint: str) -> dict[str, str]:
+    """For the name of each weight that has an average of one step or more, that average's."""
     reader = integrity.reader(checkpoint)
     index: dict[str, tuple[str, str]] = {}
     for key in reader.get_variable_to_shape_map():
         if key.startswith(INDEX):  # Each optimizer has its own.
             index |= json.loads(bytes(reader.get_tensor(key).tolist()))
+    return {name: key for name, (key, counter) in index.items() if reader.get_tensor(counter) > 0}
+
+
+def load_into_weights(session: tf.compat.v1.Session, checkpoint: str) -> None:
+    """Replaces each weight that was just restored with its average, if the checkpoint has one."""
+    reader, averages = integrity.reader(checkpoint), stored_in(checkpoint)
     feed, initializers = {}, []
     for variable in session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
-        average, counter = index.get(graphs.checkpoint_name(variable), (None, None))
-        if average is not None and reader.get_tensor(counter) > 0:
+        if (average := averages.get(graphs.checkpoint_name(variable))) is not None:
             for part in graphs.parts(variable):
                 initializers.append(part.initializer)
                 feed[graphs.initial_value(part)] = reader.get_tensor(average)

@@ -21,7 +21,7 @@ from estimator_heads.checkpoints import matching
 from estimator_heads.compat import keras_compat, keras_optimizers
 from estimator_heads.keras_graph import record as records
 from estimator_heads.keras_graph.record import Activity, Record
-from estimator_heads.type_aliases import Optimizer, Variable
+from estimator_heads.type_aliases import Layer, Optimizer, Variable
 
 Patterns = dict[str, list[str]]
 
@@ -36,7 +36,8 @@ def stored_names(record: Record, wanted: set[str], stored: set[str]) -> dict[str
     unclaimed = stored - wanted
     weights = {name for name in unclaimed if not _is_a_keras_2_slot(name, stored)}
     # Two layers of one name could be paired either way, so they are left unmatched.
-    found = matching.find_renamed(missing, weights, _of_weights(record), pair_by_number=False)
+    patterns = of_weights(record.layers.seen.values())
+    found = matching.find_renamed(missing, weights, patterns, pair_by_number=False)
     patterns = _of_optimizer_state(record, found) | _of_v1_slots(missing, found)
     found |= matching.find_renamed(missing - found.keys(), unclaimed - {*found.values()}, patterns)
     found = dict.fromkeys(missing.intersection(_step_counters(record)), "global_step") | found
@@ -54,16 +55,16 @@ def in_checkpoint(checkpoint: str) -> dict[str, str]:
     )
 
 
-def _of_weights(record: Record) -> Patterns:
+def of_weights(layers: Iterable[Layer]) -> Patterns:
     """Keras 3 opens other scopes around a layer than Keras 2 did, but names the layer alike."""
     patterns: Patterns = {}
-    for layer in filter(keras_compat.is_keras_3, record.layers.seen.values()):
+    for layer in filter(keras_compat.is_keras_3, layers):
         owners = {id(weight): layer.name for weight in keras_compat.own_variables(layer)}
         for weight in layer.weights:
             if id(weight) in owners or keras_compat.is_keras(layer, "TimeDistributed"):
                 names = re.escape(layer.name), re.escape(weight.name)
                 pattern = _ANY_SCOPE + "{}/(depthwise_)?{}".format(*names)
-                patterns.setdefault(_name(weight), []).append(pattern)
+                patterns.setdefault(keras_compat.variable_name(weight), []).append(pattern)
     return patterns
 
 

@@ -137,6 +137,9 @@ class Start:
     former_names: dict[str, str] = field(default_factory=dict)
     """For the name of a variable, one that it had where it was not trained."""
 
+    known_weights: set[str] | None = None
+    """The names that a checkpoint may hold with no warning, if the graph is an Estimator's."""
+
     session: tf.compat.v1.Session | None = None
     """Once it has started, it holds the variables' values."""
 

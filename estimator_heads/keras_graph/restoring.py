@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import tensorflow as tf
 
-from estimator_heads import graphs
-from estimator_heads.checkpoints import matching
+from estimator_heads import graphs, validation
+from estimator_heads.checkpoints import matching, weights
 from estimator_heads.checkpoints.matching import Entry
 from estimator_heads.compat import keras_optimizers, savers
 from estimator_heads.compat.patching import Function
@@ -52,6 +52,7 @@ def restore(
     wanted = {name: Entry(*form) for name, form in forms.items() if form is not None}
     found = {name: stored[key] for name, key in keys.items() if key in stored}
     matching.check_fit(path, wanted, found, _REMEDY)
+    _look_for_unused_weights(record, path, stored, keys)
     sess.run([part.initializer for each in fresh.values() for part in graphs.parts(each)])
     if list(keys.values()) == list(saved):
         original(saver, sess, path)
@@ -60,6 +61,26 @@ def restore(
             original(savers.saver_of(part, sess.graph), sess, path)
     if record.mode != "train":
         averages.load_into_weights(sess, path)
+
+
+def note_known_weights(names: set[str]) -> None:
+    """Has a restore warn of stored weights that neither this graph nor `names` has.
+
+    An Estimator gives each of its graphs the same set. That gains the names of their variables and
+    those that were warned of, so the warning comes once, and not for what only training uses.
+    """
+    if (record := records.current()) is not None:
+        names.update(map(graphs.checkpoint_name, tf.compat.v1.global_variables()))
+        record.start.known_weights = names
+
+
+def warn_of_unused_weights(checkpoint: str, names: list[str]) -> None:
+    if names:
+        validation.warn(
+            f"The checkpoint {checkpoint} has weights that the model does not use: "
+            f"{matching.brief_list(names)}. Unless only training needs them, this is not the model "
+            "that was trained. Check its arguments, such as batch_norm."
+        )
 
 
 def note_former_name(name: str, former: str) -> None:
@@ -72,6 +93,18 @@ def is_optional(variable: tf.Variable) -> bool:
     """Whether this is state that the model can do without, such as a running metric's."""
     record = records.current()
     return record is not None and any(variable is each for each in record.start.optional_variables)
+
+
+def _look_for_unused_weights(
+    record: Record, checkpoint: str, stored: Mapping[str, Entry], keys: Mapping[str, str]
+) -> None:
+    known, step = record.start.known_weights, tf.compat.v1.train.get_global_step(record.graph)
+    # A saver without the global step is the program's own, for a part of another model.
+    if known is not None and graphs.checkpoint_name(step) in keys:
+        known.update(keys.values())
+        unused = [name for name in weights.model_weights(stored) if name not in known]
+        known.update(unused)
+        warn_of_unused_weights(checkpoint, unused)
 
 
 def _fresh_variables(

@@ -36,6 +36,8 @@ WarmStart: TypeAlias = Path | WarmStartSettings | None
 _BASELINE_RATE, _V1_DEEP_RATE, _WIDE_RATE = 0.3, 0.05, 0.2
 _COMBINED_DEEP_RATE, _COMBINED_WIDE_RATE = 0.001, 0.005
 _SMALLEST_INPUT_SLICE_BYTES = 64 << 20
+# A shared table has no scope. Only the wide part gives it a gradient, so it is that optimizer's.
+_PATTERNS = {"dnn": "^dnn/", "linear": "^(?!dnn/)", "baseline": "^baseline/"}
 
 
 class Reports(NamedTuple):
@@ -68,7 +70,7 @@ class CannedModel:
     ) -> EstimatorSpec:
         logits = self._logits(features, mode == ModeKeys.TRAIN, config.num_ps_replicas)
         chosen = {
-            f"^{scope}/": self._optimizer(scope)
+            _PATTERNS[scope]: self._optimizer(scope)
             for scope in self._scopes()
             if mode == ModeKeys.TRAIN
         }
@@ -166,8 +168,9 @@ class Canned(Estimator):
     ) -> None:
         if "baseline" not in optimizers and not (deep or wide):
             raise ValueError(f"{type(self).__name__} needs a feature column, got none.")
-        model_fn = CannedModel(head, deep, wide, optimizers, self._is_v1, self._partitioner)
-        Estimator.__init__(self, model_fn, model_dir, config, None, warm_start_from)
+        model = CannedModel(head, deep, wide, optimizers, self._is_v1, self._partitioner)
+        self._canned_model = model  # `add_metrics` replaces the `model_fn` of its copy.
+        Estimator.__init__(self, model, model_dir, config, None, warm_start_from)
 
     def _deep(
         self,

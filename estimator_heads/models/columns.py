@@ -45,6 +45,14 @@ def scope_of(column: Column) -> str:
     return re.sub(r"[^A-Za-z0-9_.\-]", "_", column.name)
 
 
+def batch_size_of(features: Features) -> tf.Tensor:
+    """The number of rows of the first feature."""
+    first = next(iter(features.values())) if isinstance(features, Mapping) else features
+    if any(map(tf.is_tensor, leaves := tf.nest.flatten(first))):  # Nested numbers are one tensor.
+        first = leaves[0]
+    return tf.shape(first)[0]
+
+
 class ColumnState(feature_columns.StateManager):  # type: ignore[misc]
     """Holds the variables and lookup tables that columns ask for. Two may share a name."""
 
@@ -105,7 +113,7 @@ class ColumnReader:
 
         `safe_embedding_lookup_sparse` gives the same with five times as many ops.
         """
-        indices, ids, weights, size = self._ids(column, drops_zero_weights=combiner != "sum")
+        indices, ids, weights, size = self.ids(column, drops_zero_weights=combiner != "sum")
         rows = tf.nn.embedding_lookup(table, ids, max_norm)
         if self._has_one_id_at_most(column):  # Nothing is combined, and the gradient is one op.
             placed = tf.scatter_nd(indices[:, None], rows, [size, known_size(table, 1)])
@@ -123,7 +131,10 @@ class ColumnReader:
             total, (divisor if combiner == "mean" else tf.sqrt(divisor))[:, None]
         )
 
-    def _ids(
+    def batch_size(self) -> tf.Tensor:
+        return batch_size_of(self._features)
+
+    def ids(
         self, column: Column, drops_zero_weights: bool
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None, tf.Tensor]:
         """For each valid id: its example, itself and its weight. Then the number of examples."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -20,7 +20,7 @@ _v1 = tf.compat.v1
 Activation: TypeAlias = Callable[[tf.Tensor], tf.Tensor] | str | None
 Partitioner: TypeAlias = Callable[..., Sequence[int]] | None
 
-_NORM_MOMENTUM, _NORM_EPSILON = 0.999, 1e-3
+NORM_MOMENTUM, NORM_EPSILON = 0.999, 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,10 +101,7 @@ def _note_name_in_tf_estimator(column: Column) -> None:
 def baseline_logits(features: Features, units: int) -> tf.Tensor:
     """The same learnt logits for every example."""
     bias = _get_variable("bias", [units], tf.zeros_initializer())
-    first = next(iter(features.values())) if isinstance(features, Mapping) else features
-    if any(map(tf.is_tensor, leaves := tf.nest.flatten(first))):  # Nested numbers are one tensor.
-        first = leaves[0]
-    return bias * tf.ones([tf.shape(first)[0], units])
+    return bias * tf.ones([columns.batch_size_of(features), units])
 
 
 def summarize(activations: tf.Tensor) -> tf.Tensor:
@@ -168,10 +165,10 @@ def _batch_norm(x: tf.Tensor, training: bool) -> tf.Tensor:
         tower = replicas.current()
         moments = tf.nn.moments(tower.join(x) if tower.normalizes_by_whole_batch else x, [0])
         for variable, moment in zip(moving, moments, strict=True) if tower.leads else ():
-            update = variable.assign_sub((variable - moment) * (1 - _NORM_MOMENTUM))
+            update = variable.assign_sub((variable - moment) * (1 - NORM_MOMENTUM))
             _v1.add_to_collection(_v1.GraphKeys.UPDATE_OPS, update)
     offset, scale = tf.convert_to_tensor(offset), tf.convert_to_tensor(scale)
-    return tf.nn.batch_normalization(x, *moments, offset, scale, _NORM_EPSILON)
+    return tf.nn.batch_normalization(x, *moments, offset, scale, NORM_EPSILON)
 
 
 def _moving_statistic(name: str, width: int, start: columns.Initializer) -> tf.Variable:

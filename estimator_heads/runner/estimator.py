@@ -70,6 +70,7 @@ class Estimator:
         self._model_dir: str = self._config.model_dir
         self._params: Any = copy.deepcopy({} if params is None else params)
         self._warm_start_settings = warm_start_from
+        self.__known_weights: set[str] = set()
 
     @property
     def model_dir(self) -> str:
@@ -307,6 +308,7 @@ class Estimator:
             checkpoint,
             self._warm_start_settings,
             None if checkpoint_path else self.__series(),
+            known_weights=self.__known_weights,
         )
 
     def __to_restore(self, mode: str) -> str | None:

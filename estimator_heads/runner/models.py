@@ -28,6 +28,7 @@ class Model:
         max_steps: The global step at which training stops, if there is one.
         processes: Those that run the same program, of which only the first writes files.
         with_ghost: Whether to build it for one device too, before the replicas. See `ghost`.
+        known_weights: Shared by an Estimator's calls. See `keras_graph.note_known_weights`.
     """
 
     mode: str
@@ -40,6 +41,7 @@ class Model:
     max_steps: int | None = None
     processes: Processes = dataclasses.field(default_factory=Processes)
     with_ghost: bool = False
+    known_weights: set[str] = dataclasses.field(default_factory=set)
 
     @contextlib.contextmanager
     def new_graph(self) -> Iterator[tf.Graph]:
@@ -60,6 +62,7 @@ class Model:
         """The spec, fed by an input function, and the hooks that start the input."""
         with keras_graph.building_a_model(self.mode):
             spec, hooks = self._spec(source_fn)
+            keras_graph.note_known_weights(self.known_weights)
         if self.checkpoint is None and self.warm_start is not None:
             warm_start(self.warm_start)
         return spec, hooks

@@ -1,6 +1,5 @@
 """Gives a model with no checkpoint of its own the weights of another."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -39,14 +38,7 @@ class WarmStartSettings(NamedTuple):
 
 def warm_source(settings: WarmStartSettings) -> str:
     """The checkpoint that a warm start reads."""
-    source = os.fsdecode(settings.ckpt_to_initialize_from)
-    if tf.saved_model.contains_saved_model(source):
-        return os.path.join(source, "variables", "variables")
-    if not finding.is_a_directory(source):
-        return source
-    if (checkpoint := finding.last_whole(source)) is None:
-        raise ValueError(f"warm_start_from must hold a checkpoint, got none in {source}.")
-    return checkpoint
+    return finding.checkpoint_at(settings.ckpt_to_initialize_from, "warm_start_from")
 
 
 def warm_start(settings: WarmStartSettings) -> None:

@@ -1,5 +1,7 @@
 """Receivers of more than dense numbers, and converters that know fewer ops than a server."""
 
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -83,3 +85,18 @@ def test_a_classifier_converts_to_tflite_builtins(tmp_path, head):
     assert b"class_ids" in model
     served = tf.saved_model.load(path).signatures["predict"](x=tf.constant([[1.0]]))
     assert served["classes"].numpy().item() == str(served["class_ids"].numpy().item()).encode()
+
+
+@pytest.mark.slow
+@pytest.mark.no_estimator
+def test_a_classifier_converts_to_onnx(tmp_path):
+    import onnxruntime
+
+    receiver_fn = raw({"x": tf.TensorSpec([None, 1])})
+    path = exported(tmp_path, receiver_fn, lambda features: features["x"], eh.MultiClassHead(3))
+    options = ["--saved-model", path, "--signature_def", "predict", "--output", tmp_path / "m.onnx"]
+    subprocess.run([sys.executable, "-m", "tf2onnx.convert", *options], check=True)
+    x = np.float32([[1.0], [-2.0]])
+    (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["probabilities"], {"x": x})
+    expected = tf.saved_model.load(path).signatures["predict"](x=tf.constant(x))["probabilities"]
+    np.testing.assert_allclose(found, expected, atol=1e-6)

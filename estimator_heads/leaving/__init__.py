@@ -1,0 +1,1 @@
+"""`eh.to_keras`: a canned model as plain Keras."""
