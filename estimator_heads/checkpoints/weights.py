@@ -10,15 +10,21 @@ way. These belong to `dense/kernel`:
 | Keras 3           | `training/adam/dense_kernel_momentum`, beside `adam/iteration` |
 """
 
+import itertools
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from estimator_heads.checkpoints.matching import Entry
 from estimator_heads.compat import keras_optimizers
 
-_ROLES = "|".join(keras_optimizers.SLOT_LISTS.values()).split("|")
+# Keras 2's names for slots, such as `m`.
+_ROLES = {role for roles in keras_optimizers.SLOT_LISTS.values() for role in roles.split("|")}
 _COUNTER = re.compile(r"(?:.*/)?([^/]+?)(?:_\d+)?/iteration(?:_\d+)?")
-_COUNTS_OF_A_METRIC = re.compile(r"((true|false)_(posi|nega)tives|total_cm|total|count)(_\d+)?")
+# The variables of Keras's own metrics that are no scalars.
+_OF_A_METRIC = re.compile(
+    r"((true|false)_(positives|negatives)|total_cm|intermediate_weights|(squared_)?sum|residual|count)"
+    r"(_\d+)?"
+)
 
 
 def model_weights(stored: Mapping[str, Entry]) -> list[str]:
@@ -34,18 +40,22 @@ def model_weights(stored: Mapping[str, Entry]) -> list[str]:
         *_, scope, own_name = ["", *name.split("/")]
         if owners[name] or re.sub(r"_\d+$", "", scope) in optimizers:
             return False
-        is_an_array = bool(stored[name].shape.rank) and not _COUNTS_OF_A_METRIC.fullmatch(own_name)
+        is_an_array = bool(stored[name].shape.rank) and not _OF_A_METRIC.fullmatch(own_name)
         return bool(stored[name].dtype.is_floating) and (is_an_array or name in with_slots)
 
     return sorted(filter(is_a_weight, stored))
 
 
-def _owner_of_slot(name: str, stored: Container[str]) -> str | None:
-    """The variable whose name is a part of this one's, if there is one."""
+def _owner_of_slot(name: str, stored: Mapping[str, Entry]) -> str | None:
+    """The variable that this one is named after, if it is a slot of the first two kinds."""
     parts = name.split("/")
-    for start in range(len(parts)):
-        follows_a_role = start > 0 and parts[start - 1] in _ROLES
-        for stop in range(len(parts) - (not follows_a_role), start, -1):
-            if (owner := "/".join(parts[start:stop])) in stored:
-                return owner
+    for start, stop in itertools.combinations(range(len(parts) + 1), 2):
+        if (owner := "/".join(parts[start:stop])) == name or owner not in stored:
+            continue
+        if stop == len(parts):
+            is_its_slot = parts[start - 1] in _ROLES
+        else:
+            is_its_slot = start == 0 or stored[name].fits(stored[owner])
+        if is_its_slot:
+            return owner
     return None

@@ -64,10 +64,12 @@ def restore(
 
 
 def note_known_weights(names: set[str]) -> None:
-    """Has a restore warn of stored weights that neither this graph nor `names` has.
+    """Makes a restore warn of each stored weight that is not known.
 
-    An Estimator gives each of its graphs the same set. That gains the names of their variables and
-    those that were warned of, so the warning comes once, and not for what only training uses.
+    Args:
+        names: The known weights. An Estimator passes one set for all its graphs, and each adds its
+            variables, so that what only training uses is known when predicting. A weight that has
+            been warned of is added too, so that the warning comes once.
     """
     if (record := records.current()) is not None:
         names.update(map(graphs.checkpoint_name, tf.compat.v1.global_variables()))

@@ -27,9 +27,10 @@ def stock_layer_for(activation: Activation) -> MakeLayer:
     function = tf.keras.activations.get(activation)
     with compat.eager_mode():
         values = np.asarray(function(tf.constant(_POINTS)))
-        for make in [] if getattr(function, "weights", None) else _candidates(values):
+        is_learnt = bool(getattr(function, "weights", None))  # A new `PReLU` looks like a ReLU.
+        for make in _candidates(values):
             found = make(dtype="float32")(tf.constant(_POINTS))
-            if np.allclose(found, values, rtol=1e-6, atol=1e-7):
+            if not is_learnt and np.allclose(found, values, rtol=1e-6, atol=1e-7):
                 return make
     raise ValueError(
         f"to_keras: activation_fn must be a leaky or capped ReLU or one of {', '.join(_NAMES)}, "

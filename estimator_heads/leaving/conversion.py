@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.checkpoints import matching
 from estimator_heads.checkpoints.matching import Entry
 from estimator_heads.compat import feature_columns
@@ -57,7 +58,14 @@ def to_keras(estimator: Estimator) -> tuple[Preprocess, tf.keras.Model]:
             "eh.training.load_checkpoint."
         )
     if (checkpoint := estimator.latest_checkpoint()) is None:
-        raise ValueError(f"to_keras: estimator must be trained, got none in {estimator.model_dir}.")
+        raise ValueError(
+            f"to_keras: estimator must be trained, got no checkpoint in {estimator.model_dir}."
+        )
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        validation.warn(
+            "to_keras: with TensorFlow 1's behaviour the model lives in a session, and preprocess "
+            "needs tables_initializer. Convert it in a program that runs without --tf1."
+        )
     canned = estimator._canned_model
     builder = _Builder(StoredWeights(checkpoint), canned.head.logits_dimension)
     terms = [builder.deep(canned.deep)] if canned.deep else []
@@ -120,7 +128,7 @@ class _Builder:
 
     def bias(self, key: str) -> tf.Tensor:
         """No stock layer has a bias alone, so it is the weight of an input that is always 1."""
-        one = self._input(Source(preprocess.ones), "one", 1)
+        one = self._input(Source(), "one", 1)
         return self._product(one, "bias", _Weight(key, (self._units,)))
 
     def model(self, terms: list[tf.Tensor]) -> tf.keras.Model:
@@ -146,18 +154,20 @@ class _Builder:
             layer.set_weights(
                 [x.reshape(each.shape) for x, each in zip(values, layer.weights, strict=True)]
             )
+        # Keras exports only a model that has been called.
+        model({name: tf.zeros([1, x.shape[1] or 1], x.dtype) for name, x in inputs.items()})
         return model
 
     def _dense_column(self, column: Column, scope: str) -> tf.Tensor:
         _check_is_no_sequence(column)
         if (embedding := feature_columns.embedding_of(column)) is None:
             if feature_columns.needs_the_v1_functions(column):
-                raise _refusal(column, "only tf.compat.v1 can compute it")
+                raise preprocess.refusal(column, "only tf.compat.v1 can compute it")
             column.create_state(ColumnState(preprocess.refuse_variables))
             source = Source(preprocess.dense_values, column)
             return self._input(source, column.name, column.variable_shape.num_elements())
         ids, limit = column.categorical_column, column.max_norm
-        key = self._stored_name(embedding.shared_as) or f"{scope}/embedding_weights"
+        key = self._name_of_shared_table(embedding.shared_as) or f"{scope}/embedding_weights"
         table = self._tables.get(key) or self._table(
             column.name,
             _Weight(key, (ids.num_buckets, embedding.dimension)),
@@ -166,7 +176,7 @@ class _Builder:
         )
         return self._look_up(ids, table, column.combiner)
 
-    def _stored_name(self, shared_as: str | None) -> str | None:
+    def _name_of_shared_table(self, shared_as: str | None) -> str | None:
         """A shared table is in the scope of whichever column read it first, or in none."""
         if shared_as is None:
             return None
@@ -243,10 +253,4 @@ def _claim(name: str, taken: set[str]) -> str:
 
 def _check_is_no_sequence(column: Column) -> None:
     if feature_columns.reads_a_sequence(column):
-        raise _refusal(column, "it reads a sequence")
-
-
-def _refusal(column: Column, reason: str) -> ValueError:
-    return ValueError(
-        f"to_keras: the column {column.name!r} cannot be carried over, since {reason}."
-    )
+        raise preprocess.refusal(column, "it reads a sequence")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from estimator_heads.compat import feature_columns
 from estimator_heads.compat.feature_columns import Column
-from estimator_heads.models.columns import ColumnReader, ColumnState
+from estimator_heads.models.columns import ColumnReader, ColumnState, batch_size_of
 from estimator_heads.type_aliases import Features
 
 _OWNER = "preprocess"
@@ -19,11 +19,11 @@ class Source:
     """Where one input of the model comes from.
 
     Attributes:
-        read: One of the functions below.
+        read: One of the functions below. With none, the input is always 1.
         combiner: For `weights_of_ids`.
     """
 
-    read: Callable[["Source", ColumnReader], tf.Tensor]
+    read: Callable[["Source", ColumnReader], tf.Tensor] | None = None
     column: Column = None
     combiner: str | None = None
 
@@ -35,6 +35,7 @@ class Preprocess(tf.Module):  # type: ignore[misc]
         super().__init__()
         self._sources = tuple(sources.items())
         self._state = ColumnState(refuse_variables)
+        self._tables: list[object] = []  # An export finds the vocabularies' tables here.
 
     def __call__(
         self, features: Features, *labels_and_weights: object
@@ -52,25 +53,26 @@ class Preprocess(tf.Module):  # type: ignore[misc]
         is_eager = tf.compat.v1.executing_eagerly_outside_functions()
         state = self._state if is_eager else ColumnState(refuse_variables)
         reader = ColumnReader(_OWNER, features, state)
-        inputs = {name: source.read(source, reader) for name, source in self._sources}
-        self.tables = feature_columns.with_inner_tables(self._state.tables.values())
+        inputs: dict[str, tf.Tensor] = {}
+        for name, source in self._sources:
+            if source.read is None:
+                inputs[name] = tf.ones([batch_size_of(inputs or features), 1])
+            else:
+                inputs[name] = source.read(source, reader)
+        self._tables = feature_columns.with_inner_tables(self._state.tables.values())
         return (inputs, *labels_and_weights) if labels_and_weights else inputs
 
 
+def refusal(column: Column, reason: str) -> ValueError:
+    return ValueError(f"to_keras: the column {column.name!r} cannot be carried over: {reason}.")
+
+
 def refuse_variables(column: Column, name: str, *_: object) -> NoReturn:
-    raise ValueError(
-        f"to_keras: the column {column.name!r} cannot be carried over, since stock Keras has no "
-        f"place for its variable {name!r}."
-    )
+    raise refusal(column, f"stock Keras has no place for its variable {name!r}")
 
 
 def dense_values(source: Source, reader: ColumnReader) -> tf.Tensor:
     return tf.cast(reader.dense(source.column), tf.float32)
-
-
-def ones(source: Source, reader: ColumnReader) -> tf.Tensor:
-    """The input whose weight is a linear model's bias."""
-    return tf.ones([reader.batch_size(), 1])
 
 
 def padded_ids(source: Source, reader: ColumnReader) -> tf.Tensor:

@@ -131,9 +131,6 @@ class ColumnReader:
             total, (divisor if combiner == "mean" else tf.sqrt(divisor))[:, None]
         )
 
-    def batch_size(self) -> tf.Tensor:
-        return batch_size_of(self._features)
-
     def ids(
         self, column: Column, drops_zero_weights: bool
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None, tf.Tensor]:

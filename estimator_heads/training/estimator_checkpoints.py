@@ -1,11 +1,13 @@
 """`load_checkpoint`: the weights of an Estimator's checkpoint, in a Keras model."""
 
 import collections
+import os
 import re
 from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 
+from estimator_heads import validation
 from estimator_heads.checkpoints import finding, matching
 from estimator_heads.checkpoints.matching import Entry, MismatchError
 from estimator_heads.compat import keras_compat
@@ -17,22 +19,28 @@ _OWNER = "load_checkpoint"
 
 
 def load_checkpoint(
-    model: Layer, path: Path, mapping: Mapping[str, str] | None = None
+    model: Layer,
+    path: Path,
+    mapping: Mapping[str, str] | None = None,
+    *,
+    moving_averages: bool | None = None,
 ) -> list[str]:
-    """Fills a Keras model with the weights that an Estimator would predict with.
+    """Fills a Keras model with the weights of an Estimator's checkpoint.
 
     A weight is found under its own name, or else under its layer's name and its own in any scope.
-    If the checkpoint has moving averages from `use_ema`, those are loaded.
+    The averages of an optimizer with `use_ema` are loaded, since an Estimator predicts with them.
 
     Args:
         model: A Keras model or layer that has been built, such as a `HeadModel`.
         path: A checkpoint, a `model_dir`, whose newest checkpoint is read, or an export.
         mapping: For the name of a weight or of a layer, the name or scope that it has in the
             checkpoint.
+        moving_averages: Whether to load what a `tf.train.ExponentialMovingAverage` has kept, in
+            place of the weights. If the checkpoint has such averages, `None` warns and leaves them.
 
     Returns:
         The names of the checkpoint's model weights that were not used, in order. The state of
-        optimizers and metrics is not among them.
+        optimizers and metrics is not among them, nor is a scalar that has no optimizer's slot.
 
     Raises:
         ValueError: It lists each weight that is missing, ambiguous or of another shape or type.
@@ -45,27 +53,64 @@ def load_checkpoint(
         raise TypeError(f"{_OWNER}: model must be a Keras model or layer, got {model!r:.200}.")
     if not (weights := keras_compat.weights_so_far(model)) or not _is_built(model):
         raise ValueError(f"{_OWNER}: model must be built and have weights. Call it on a batch.")
-    stored = StoredWeights(finding.checkpoint_at(path, f"{_OWNER}: path"))
+    stored = StoredWeights(_checkpoint_at(path))
     names = list(map(keras_compat.variable_name, weights))
     mapped = _mapped(names, mapping or {})
-    found = _candidates(model, names, mapped, stored)
-    keys = {name: keys[0] for name, keys in found.items() if len(keys) == 1}
-    wanted = {
-        name: _entry_of(weight)
-        for name, weight in zip(names, weights, strict=True)
-        if len(found[name]) < 2
-    }
-    there = {name: stored.entries[key] for name, key in keys.items() if key in stored.entries}
-    unused = [key for key in stored.model_weights if key not in {*keys.values()}]
-    if problems := _ambiguities(names, found, mapped) + matching.misfits(wanted, there):
+    candidates = _candidates(model, names, mapped, stored)
+    keys = {name: found[0] for name, found in candidates.items() if len(found) == 1}
+    unused = sorted(set(stored.model_weights).difference(keys.values()))
+    problems = _ambiguities(names, candidates, mapped)
+    for name, weight in zip(names, weights, strict=True):
+        if len(candidates[name]) < 2:
+            problems += _misfit(name, weight, keys.get(name, name), stored, name in keys)
+    if problems:
         heading = f"{_OWNER}: the checkpoint {stored.path} does not fit the model:"
         advice = "Give the layers the checkpoint's names, or say which they have there in mapping."
         offer = f" No weight has taken {matching.brief_list(unused)}." if unused else ""
         raise MismatchError("\n  ".join([heading, *problems]) + f"\n{advice}{offer}")
-    values = [stored.value(keys[name]) for name in names]  # Reading may fail, so it comes first.
+    chosen = _with_averages([keys[name] for name in names], stored, moving_averages)
+    values = list(map(stored.value, chosen))  # Reading may fail, so it comes before any change.
     keras_compat.set_values(model, weights, values)
     keras_compat.refresh_normalization(model)
     return unused
+
+
+def _checkpoint_at(path: Path) -> str:
+    if isinstance(path, str | bytes | os.PathLike):
+        checkpoint = finding.checkpoint_at(path, f"{_OWNER}: path")
+        if tf.io.gfile.exists(f"{checkpoint}.index"):
+            return checkpoint
+    raise ValueError(
+        f"{_OWNER}: path must be a model_dir, one export, or a checkpoint with no extension, such "
+        f"as model.ckpt-100, got {path!r}."
+    )
+
+
+def _misfit(
+    name: str, weight: Variable, key: str, stored: StoredWeights, is_paired: bool
+) -> list[str]:
+    label = name if key == name else f"{name}, as {key},"
+    entry = Entry(tf.TensorShape(weight.shape), keras_compat.tf_variable(weight).dtype)
+    there = {label: stored.entries[key]} if is_paired and key in stored.entries else {}
+    return matching.misfits({label: entry}, there)
+
+
+def _with_averages(keys: list[str], stored: StoredWeights, are_wanted: bool | None) -> list[str]:
+    """Only the program knows whether it predicted with these."""
+    averages = {
+        key: average
+        for key in keys
+        for average in stored.entries
+        if f"/{average}".endswith(f"/{key}/ExponentialMovingAverage")
+    }
+    if are_wanted and not averages:
+        raise ValueError(f"{_OWNER}: moving_averages=True needs some, got none in {stored.path}.")
+    if are_wanted is None and averages:
+        validation.warn(
+            f"{_OWNER}: the checkpoint also has moving averages of the weights. If the Estimator "
+            "predicted with those, pass moving_averages=True, and otherwise False."
+        )
+    return [averages.get(key, key) for key in keys] if are_wanted else keys
 
 
 def _is_built(model: Layer) -> bool:
@@ -73,12 +118,10 @@ def _is_built(model: Layer) -> bool:
     return bool(getattr(model, "body", model).built)
 
 
-def _entry_of(weight: Variable) -> Entry:
-    return Entry(tf.TensorShape(weight.shape), keras_compat.tf_variable(weight).dtype)
-
-
 def _mapped(names: list[str], mapping: Mapping[str, str]) -> dict[str, str]:
     """The stored name of each weight that `mapping` names, by itself or by a scope around it."""
+    if not isinstance(mapping, Mapping) or {*map(type, [*mapping, *mapping.values()])} - {str}:
+        raise TypeError(f"{_OWNER}: mapping must be a dict of names, got {mapping!r:.200}.")
     mapped: dict[str, str] = {}
     for own, stored in sorted(mapping.items(), key=lambda pair: len(pair[0])):  # The longest wins.
         pattern = re.compile(rf"(?:.*/)?{re.escape(own.removesuffix(':0'))}(/.*)?")
@@ -98,7 +141,8 @@ def _candidates(
     claimed = {*mapped.values()}
     found = {name: [name] for name in names if name in stored.entries and name not in claimed}
     found |= {name: [key] for name, key in mapped.items()}
-    unclaimed = set(stored.model_weights).difference(*found.values())
+    scalars = [key for key, entry in stored.entries.items() if entry.shape.rank == 0]
+    unclaimed = {*stored.model_weights, *scalars}.difference(*found.values())
     former = former_names.of_weights(keras_compat.layers_within(model))
     for name in names:
         if name not in found:

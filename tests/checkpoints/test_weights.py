@@ -37,9 +37,10 @@ def test_they_are_the_layers_weights(name, tmp_path):
         for layer in made:
             features = layer(features, training=True)
         expected[:] = [getattr(w, "_value", w).op.name for layer in made for w in layer.weights]
-        auc = keras.metrics.AUC()
-        auc.update_state(labels, tf.sigmoid(features))
-        hook = v1.train.LoggingTensorHook({"auc": auc.result()}, 1)
+        metrics = [keras.metrics.AUC(), keras.metrics.F1Score()]
+        for metric in metrics:
+            metric.update_state(labels, tf.sigmoid(features))
+        hook = v1.train.LoggingTensorHook({each.name: each.result() for each in metrics}, 1)
         head = eh.BinaryClassHead()
         spec = head.create_estimator_spec({}, mode, features, labels, OPTIMIZERS[name]())
         return spec._replace(training_hooks=[hook])

@@ -135,8 +135,8 @@ def test_its_file_runs_on_jax_without_this_package(converted, tmp_path):
 def test_it_runs_in_onnx_runtime(converted, tmp_path):
     import onnxruntime
 
-    _, model, inputs, expected = converted
-    model.export(str(tmp_path / "model.onnx"), format="onnx", verbose=False)
+    estimator, _, inputs, expected = converted
+    eh.to_keras(estimator)[1].export(str(tmp_path / "model.onnx"), format="onnx", verbose=False)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     np.testing.assert_allclose(logits, expected, atol=1e-5)
 

@@ -77,18 +77,20 @@ def test_a_mapping_names_layers_or_weights_and_the_rest_is_returned(tmp_path):
     assert [each[0, 0] for each in model.get_weights()] == [1, 2, 3]
     with pytest.raises(ValueError, match=r"keys of mapping must name .* got 'd'"):
         load_checkpoint(model, path, {"d": "x"})
+    with pytest.raises(ValueError, match="b/kernel, as typo/kernel, is missing"):
+        load_checkpoint(model, path, {"b": "typo"})
 
 
 def test_every_fault_is_in_one_error_and_nothing_changes(tmp_path):
     shapes = {"fine__kernel": [2, 2], "x__two__kernel": [2, 2], "y__two__kernel": [2, 2]}
-    path = saved(tmp_path, wide__kernel=[2, 3], **shapes)
+    path = saved(tmp_path, x__wide__kernel=[2, 3], **shapes)
     model = dense("fine", "two", "wide", "absent")
     before = model.get_weights()
     with pytest.raises(ValueError, match="does not fit the model") as error:
         load_checkpoint(model, path)
     for part in (
         "two/kernel is ambiguous, since it could be x/two/kernel or y/two/kernel",
-        "wide/kernel is float32 [2, 3] there, and float32 [2, 2] in the model",
+        "wide/kernel, is float32 [2, 3] there, and float32 [2, 2] in the model",
         "absent/kernel is missing",
     ):
         assert part in str(error.value)
@@ -104,9 +106,27 @@ def test_two_layers_do_not_take_one_stored_weight(tmp_path):
 
 def test_an_unbuilt_model_and_an_empty_directory_are_refused(trained, tmp_path):
     with pytest.raises(ValueError, match="model must be built"):
-        load_checkpoint(network(), trained[0].model_dir)
+        load_checkpoint(tf.keras.Sequential([layers.Dense(1)]), trained[0].model_dir)
     with pytest.raises(ValueError, match="path must hold a checkpoint"):
         load_checkpoint(dense("a"), tmp_path)
+    for path in (None, f"{trained[0].latest_checkpoint()}.index", tmp_path / "absent"):
+        with pytest.raises(ValueError, match="path must be a model_dir"):
+            load_checkpoint(dense("a"), path)
+
+
+def test_the_averages_of_v1_are_loaded_on_request_and_never_left_in_silence(tmp_path):
+    path = saved(tmp_path, a__kernel=[2, 2], a__kernel__ExponentialMovingAverage=[2, 2])
+    model = dense("a")
+    with pytest.warns(RuntimeWarning, match="pass moving_averages=True"):
+        load_checkpoint(model, path)
+    assert model.get_weights()[0][0, 0] == 1
+    assert load_checkpoint(model, path, moving_averages=True) == []
+    assert model.get_weights()[0][0, 0] == 2
+
+
+def test_a_name_that_holds_another_is_no_slot(tmp_path):
+    path = saved(tmp_path, a=[3], out__a__kernel=[2, 2])
+    assert load_checkpoint(dense("a"), path) == ["a"]
 
 
 @pytest.mark.estimator
