@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
@@ -38,7 +39,17 @@ def pytest_configure(config):
     for name, (_, reason) in _NEEDS.items():
         config.addinivalue_line("markers", f"{name}: {reason}")
     config.addinivalue_line("markers", "slow: left to make test-slow")
+    config.addinivalue_line("markers", "sweep: two thirds of its cases are slow")
     config.addinivalue_line("markers", "tf_keras: also run with TF_USE_LEGACY_KERAS=1")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(config, items):
+    """Each stack keeps another third of a sweep quick. `--tf1` has no slow run, and keeps all."""
+    third = 0 if KERAS_3 else 1 if HAS_ESTIMATOR else 2
+    for item in [] if config.getoption("--tf1") else items:
+        if item.get_closest_marker("sweep") and zlib.crc32(item.name.encode()) % 3 != third:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -51,6 +51,7 @@ def after_a_step(kind, hardest, corrected):
     ("route", "kind", "hardest", "corrected"),
     [pytest.param(*row, marks=[pytest.mark.jax] * (row[0] == "jax")) for row in AllPairs(FACTORS)],
 )
+@pytest.mark.sweep
 def test_a_step_and_the_recall_after_it(route, kind, hardest, corrected, tmp_path):
     is_sharded = route in ("session", "jax")
 

@@ -75,6 +75,7 @@ def counting(loss_of, calls):
 
 @pytest.mark.parametrize(("rows", "static"), [(7, True), (2, False)])
 @pytest.mark.parametrize("name", DECLARED)
+@pytest.mark.sweep
 def test_towers_equal_one_device_and_build_no_ghost(name, rows, static):
     calls, batch = [], random_batch(rows)
     found = step(model_of(counting(DECLARED[name], calls)), batch, static, towers=3)
@@ -84,6 +85,7 @@ def test_towers_equal_one_device_and_build_no_ghost(name, rows, static):
 
 @pytest.mark.parametrize(("make_step", "static"), [(with_v1, True), (with_tape, False)])
 @pytest.mark.parametrize("name", DECLARED)
+@pytest.mark.sweep
 def test_replicas_equal_one_device_and_build_no_ghost(name, make_step, static, tmp_path):
     calls, batch = [], random_batch(6 if static else 5)
     model_fn = model_of(counting(DECLARED[name], calls), make_step)

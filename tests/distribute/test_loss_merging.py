@@ -89,6 +89,7 @@ SPLITS = {"static-even": (10, 2, True), "static-uneven": (5, 3, True), "dynamic"
 
 @pytest.mark.parametrize(("rows", "towers", "static"), SPLITS.values(), ids=SPLITS)
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sweep
 def test_towers_equal_one_device(name, rows, towers, static):
     model_fn, batch = model_of(LOSSES[name]), random_batch(rows)
     assert_close(step(model_fn, batch, static, towers), step(model_fn, batch, static))

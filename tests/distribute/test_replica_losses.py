@@ -86,6 +86,7 @@ def assert_same_step(on_replicas, on_one_device):
 
 @pytest.mark.parametrize("static", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.sweep
 def test_replicas_equal_one_device(name, static, tmp_path):
     (loss_of, make_step), batch = EXACT[name], random_batch(6 if static else 5)
     on_replicas = step_on_replicas(model_of(loss_of, make_step), batch, tmp_path, static)

@@ -143,6 +143,7 @@ APART = {
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", MIXING)
+@pytest.mark.sweep
 def test_rows_that_meet_get_a_warning_with_the_line(name, static):
     with pytest.raises(RuntimeWarning, match=r"test_row_axes.py:\d+.*batch_mean.*whole_batch"):
         step(model_of(MIXING[name]), random_batch(8), static, towers=2)
@@ -150,6 +151,7 @@ def test_rows_that_meet_get_a_warning_with_the_line(name, static):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", APART)
+@pytest.mark.sweep
 def test_rows_that_stay_apart_get_one_devices_result(name, static):
     model_fn, batch = model_of(APART[name]), random_batch(7)
     assert_close(step(model_fn, batch, static, towers=2), step(model_fn, batch, static))
@@ -244,6 +246,7 @@ def build_on_towers(network, static):
 @pytest.mark.filterwarnings("error:replicate_model_fn")
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.sweep
 def test_an_ordinary_network_gets_no_warning(name, static):
     assert build_on_towers(NETWORKS[name], static).loss.op.name.startswith("merge")
 

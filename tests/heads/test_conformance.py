@@ -94,6 +94,7 @@ def test_the_catalog_has_every_head():
 @pytest.mark.parametrize(
     "mode", [pytest.param(m, marks=[pytest.mark.run_time_sizes] * (m == CUT)) for m in MODES]
 )
+@pytest.mark.sweep
 def test_numbers_match_numpy_whatever_a_masked_row_holds(case, mode):
     sample = case.sample(7)
     logits = sample.logits.copy()
@@ -126,6 +127,7 @@ def test_without_weights_the_padding_of_xla_counts_for_nothing(case):
 @every_case
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.sweep
 def test_reductions(case, reduction, weighted):
     features, logits, labels = sample = case.sample(5)
     head = case.make(weighted, loss_reduction=reduction)
@@ -202,6 +204,7 @@ def test_metrics_do_not_depend_on_batching_and_reset(case):
 
 @every_case
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float64])
+@pytest.mark.sweep
 def test_logits_of_any_float_type(case, dtype):
     sample = case.sample(5)
     logits = tf.cast(sample.logits, dtype)
@@ -211,6 +214,7 @@ def test_logits_of_any_float_type(case, dtype):
 
 
 @every_case
+@pytest.mark.sweep
 def test_replicas_share_the_loss_and_the_metrics(case):
     sample, head = case.sample(7), case.make(loss_reduction=eh.Reduction.SUM_OVER_WEIGHTS)
     strategy = graphs.mirrored()
@@ -284,6 +288,7 @@ def test_an_estimator_trains_evaluates_predicts_and_exports(case, tmp_path):
 
 
 @every_case_of_independent_rows
+@pytest.mark.sweep
 def test_the_host_function_joins_shards_and_ignores_padding(case):
     sample, head = case.sample(7), case.make()
     padded = tf.nest.map_structure(lambda array: np.concatenate([array, array[:1]]), sample)
@@ -341,6 +346,7 @@ def test_tpu_graphs_have_no_finding(case, control_flow_v2, options):
 @every_case
 @pytest.mark.jax
 @pytest.mark.parametrize("dtype", [tf.float32, pytest.param(tf.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_eight_shards_train_evaluate_and_predict_through_jax(case, dtype, tmp_path):
     sample, head = case.sample(16), case.make(words=bool(case.classes))
     data = tpu_input(head, sample, case.as_words(sample.labels) if case.classes else sample.labels)

@@ -156,6 +156,7 @@ def in_a_branch(features, labels):
     ("make", "expected"),
     [(f1, [0.5]), (counts, [4, 2]), (as_a_pair, [0.5]), (reset_first, 4), (in_a_branch, 4)],
 )
+@pytest.mark.sweep
 def test_evaluation_gives_the_metrics_value(runner, make, expected, tmp_path):
     scores, labels = [[0.2], [0.4], [0.6], [0.9]], [[0.0], [1.0], [0.0], [1.0]]
     data = graphs.batches({"x": scores}, labels)

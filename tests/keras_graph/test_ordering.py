@@ -142,6 +142,7 @@ def step_of(make_layer, place):
 @pytest.mark.parametrize(
     "make_layer", [Counter, batch_norm, spectral, pytest.param(dropout, marks=pytest.mark.keras_3)]
 )
+@pytest.mark.sweep
 def test_a_layer_does_what_it_does_eagerly_wherever_it_is_called(make_layer, place, tmp_path):
     is_traced = place in (in_a_function_called_twice, in_a_functional_model)
     if HAS_ESTIMATOR and make_layer is spectral and is_traced:

@@ -103,6 +103,7 @@ def in_shards(model_fn, directory):
 
 @pytest.mark.parametrize("runner", [*harness.RUNNERS, in_shards])
 @pytest.mark.parametrize("make", BODIES)
+@pytest.mark.sweep
 def test_a_head_trains_what_fit_does(runner, make, tmp_path):
     def model_fn(features, labels, mode):
         logits, sgd = through(make(), features), tf.keras.optimizers.SGD(0.02, 0.5)

@@ -60,6 +60,7 @@ def computed(build, width):
     [(name, "mean", False) for name in CATEGORICAL]
     + [(name, how, True) for name in ("words", "ids") for how in ("sum", "mean", "sqrtn")],
 )
+@pytest.mark.sweep
 def test_embeddings_and_linear_terms_are_tensorflows(name, combiner, weighted, width):
     ids = CATEGORICAL[name]()
     ids = fc.weighted_categorical_column(ids, "weight") if weighted else ids

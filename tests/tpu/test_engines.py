@@ -363,6 +363,7 @@ def stepping_in_a_branch(features, labels, optimizer, is_due=None):
         (stepping_in_a_branch, False),
     ],
 )
+@pytest.mark.sweep
 def test_loops_branches_and_writes_give_what_they_do_without_shards(
     estimator, tmp_path, loss_and_step, v2
 ):
@@ -566,6 +567,7 @@ def four_rows(params):
 
 
 @pytest.mark.parametrize("name", PENALTIES)
+@pytest.mark.sweep
 def test_a_penalty_on_the_rows_is_the_whole_batchs(estimator, tmp_path, name):
     def model_fn(features, labels, mode, params):
         y = features["x"] * v1.get_variable("w", [], initializer=v1.ones_initializer)
@@ -632,6 +634,7 @@ DIFFERENTIATED = {
     ("engine", "options"),
     [pytest.param("jax", {}, marks=pytest.mark.jax), ("session", {"jit_compile": True})],
 )
+@pytest.mark.sweep
 def test_branches_and_loops_compile_with_their_gradients(engine, tmp_path, options, name):
     def model_fn(features, labels, mode):
         y, sgd = DIFFERENTIATED[name](programs.line(features)), tf.keras.optimizers.SGD(0.1)

@@ -149,6 +149,7 @@ def run_shards(model_fn):
 @pytest.mark.parametrize(
     ("reduction", "denominator"), [("sum", 1), ("sum_over_batch_size", 4), ("sum_over_weights", 7)]
 )
+@pytest.mark.sweep
 def test_shards_update_as_one_device_does(name, reduction, denominator):
     losses, weights = run_shards(model(TRAINING[name], reduction))
     error = np.sum(W * X[:, 0] ** 2) / denominator

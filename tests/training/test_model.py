@@ -24,6 +24,7 @@ def identity(width):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+@pytest.mark.sweep
 def test_every_head_trains_and_predicts(case):
     sample = case.sample(6)
     features = sample.features | {"x": sample.logits}
