@@ -151,6 +151,8 @@ def _step_differences(
     for name in slack:
         slack[name] += min(10 * np.abs(backwards[name] - step[name]).max(initial=0), largest / 50)
     flat = runs.flat_directions(model_fn)
+    if any(each.any() for each in flat.values()):  # There, an optimizer's slots hold only rounding.
+        slack |= {name: slack[name] + 1e-6 * largest for name in slack.keys() - flat.keys()}
 
     def differing(actual: Values) -> list[str]:
         names = flat.keys() & actual.keys()

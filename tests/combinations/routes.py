@@ -77,7 +77,10 @@ def model_of(combination, route):
         loss = reduce(combination.reduction, (logits - labels) ** 2, features["weight"])
         loss, train_op = tf.add_n([loss, *penalties]), None
         if mode == eh.ModeKeys.TRAIN:
-            train_op = step_by_hand(route, loss, optimizer, v1.trainable_variables())
+            # With TensorFlow 1's behaviour, Keras 2 lists a frozen layer's variables too.
+            is_frozen = combination.body == "half_frozen"
+            trained = v1.trainable_variables("(?!.*first/)" if is_frozen else None)
+            train_op = step_by_hand(route, loss, optimizer, trained)
         spec = eh.TPUEstimatorSpec if route in SHARDS else eh.EstimatorSpec
         return spec(mode, loss=loss, train_op=train_op)
 

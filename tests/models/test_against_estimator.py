@@ -32,6 +32,7 @@ def test_arguments_and_defaults(form, name):
         [
             (p.name, p.default)
             for p in inspect.signature(getattr(each[form], name)).parameters.values()
+            if p.kind is not p.KEYWORD_ONLY  # Those are our additions.
         ]
         for each in (catalog.OURS, theirs())
     )
