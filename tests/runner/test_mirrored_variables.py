@@ -76,5 +76,5 @@ def test_a_recomputed_layer_trains(tmp_path):
 def test_a_variable_that_the_checkpoint_lacks_is_named(tmp_path):
     trained(model_with(), tmp_path, 2)
     wider = model_with(lambda layer: lambda x: layer(x) * tf.Variable(1.0, name="scale"))
-    with pytest.raises(ValueError, match="(?s)does not fit the model:.*\n  scale is missing"):
+    with pytest.raises(ValueError, match=r"(?s)does not fit the model:.*\n  scale is missing"):
         trained(wider, tmp_path, 2)
