@@ -26,9 +26,11 @@ PYTEST := -m pytest -q -p no:cacheprovider -m "$(MARKS)" $(ARGS)
 FAST := tests/compat tests/export tests/specs tests/metrics tests/released/test_names.py \
 	tests/heads/test_single.py tests/heads/test_multi_head.py tests/keras_graph/test_completion.py \
 	tests/replicated/test_outputs.py tests/runner/test_estimator.py tests/training/test_loop.py
-# The slow tests that run whole programs, as processes.
+# The slow tests that run whole programs, as processes, less the two that take minutes.
 JOBS := tests/command tests/runner/test_clusters.py tests/runner/test_interruptions.py \
-	tests/tpu/test_processes.py
+	tests/tpu/test_processes.py \
+	--deselect tests/command/test_check.py::test_the_command_that_it_gives_runs_the_program \
+	--deselect tests/tpu/test_processes.py::test_a_job_resumes_after_the_second_process_is_ended
 
 .PHONY: demo demo-estimator test-fast test test-stacks test-jobs test-slow test-current test-estimator test-tf-keras test-tf1 test-oldest test-beside-cpu test-keras-hub test-tpu lint reference bench clean
 

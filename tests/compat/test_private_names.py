@@ -122,6 +122,8 @@ EVERYWHERE = [
     (averaging, "_exclude_from_weight_decay"),
     (compiled_model, "_jit_compile _compile_config"),
     (lambda: tf.feature_column.numeric_column("x"), "_parse_example_spec _is_v2_column"),
+    (lambda: tf.feature_column.numeric_column("x"), "_var_scope_name"),
+    (tf_module("feature_column.feature_column"), "_SharedEmbeddingColumn"),
     (source_of(lambda: type(compiled_model()).fit), "_use_cached_eval_dataset"),
 ]
 IN_KERAS_3 = [

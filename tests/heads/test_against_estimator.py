@@ -116,6 +116,7 @@ def observe(head, labels, rank, seed):
 
 
 @pytest.mark.parametrize("index", range(len(HEADS)))
+@pytest.mark.sweep
 def test_keys_shapes_dtypes_and_numbers_agree(index):
     labels, rank, make = HEADS[index]
     ours = observe(make(eh, {"auc_thresholds": 200}), labels, rank, index)

@@ -137,6 +137,7 @@ def test_reductions(case, reduction, weighted):
 
 @pytest.mark.parametrize("case", WITH_WORDS, ids=lambda case: case.id)
 @pytest.mark.parametrize("mode", ["eager", "graph"])
+@pytest.mark.sweep
 def test_words_give_what_ids_give(case, mode):
     sample, head = case.sample(7), case.make(words=True)
     words = case.as_words(sample.labels)
@@ -167,6 +168,7 @@ def test_bad_values_are_errors_or_under_xla_nan(case, fault):
 
 
 @every_case
+@pytest.mark.sweep
 def test_a_nan_logit_spoils_the_loss_and_every_metric(case):
     (features, logits, labels), head = case.sample(7), case.make()
     logits[0] = np.nan
@@ -191,6 +193,7 @@ def test_wrong_shapes_are_errors(case):
 
 
 @every_case_of_independent_rows
+@pytest.mark.sweep
 def test_metrics_do_not_depend_on_batching_and_reset(case):
     sample, head = case.sample(7), copy.deepcopy(case.make())
     metrics = head.update_metrics(head.metrics(), *case.sample(3, seed=1))
@@ -267,6 +270,7 @@ def requests(sample):
 
 
 @every_case
+@pytest.mark.sweep
 def test_an_estimator_trains_evaluates_predicts_and_exports(case, tmp_path):
     sample, head = case.sample(7), case.make(words=bool(case.classes))
     labels = case.as_words(sample.labels) if case.classes else sample.labels

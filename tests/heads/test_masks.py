@@ -47,6 +47,7 @@ def logits_for(head):
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.sweep
 def test_masked_steps_and_ignored_labels_count_for_nothing(name, jit_compile):
     make, labels = HEADS[name]
     logits, ignored = logits_for(make()), labels.copy()

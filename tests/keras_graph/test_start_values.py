@@ -98,6 +98,7 @@ if not KERAS_3:
         pytest.param("load_weights", harness.ours, marks=pytest.mark.estimator),
     ],
 )
+@pytest.mark.sweep
 def test_they_are_where_training_starts_and_a_checkpoint_overrules_them(way, runner, tmp_path):
     estimator = runner(case_a(WAYS[way](tmp_path)), tmp_path / "run")
     assert predicted(estimator.train(ones, steps=1)) == pytest.approx(4.0)

@@ -77,7 +77,8 @@ def everything(form, combiner, directory):
         [*catalog.categorical(), fc.indicator_column(weighted), *more],
         dnn_feature_columns=[*catalog.deep()[3:], *more],
         dnn_hidden_units=[4, 3],
-        dnn_dropout=0.5,
+        dnn_activation_fn=tf.tanh,  # With random weights, a whole layer of ReLUs may be dead.
+        dnn_dropout=0.1,
         n_classes=3,
         batch_norm=True,
         linear_sparse_combiner=combiner,

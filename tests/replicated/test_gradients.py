@@ -37,6 +37,7 @@ def assert_as_on_one_device(model_fn, static=False):
 
 @pytest.mark.parametrize(("loss", "static"), [("root", False), ("by_size", True)])
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sweep
 def test_they_are_the_whole_batchs(way, loss, static):
     def make_step(loss, w, tape):
         return applied(WAYS[way](loss, w, tape), w)

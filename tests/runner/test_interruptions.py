@@ -60,7 +60,9 @@ def outcome(directory):
         (export,) = versions(directory / "export" / name)
         prefixes[name] = f"{export}/variables/variables"
     weights = {name: tf.train.load_variable(str(prefix), "w") for name, prefix in prefixes.items()}
-    return weights, listing(directory), (directory / "checkpoint").read_text()
+    # Each job signs the list of checkpoints with a random id.
+    listed = re.sub(r"# writer \w+\n", "", (directory / "checkpoint").read_text())
+    return weights, listing(directory), listed
 
 
 @pytest.mark.slow

@@ -54,6 +54,7 @@ def test_dropout_and_batch_norm_are_expected():
     assert "dropout" in str(report)
 
 
+@pytest.mark.slow
 def test_they_hide_no_fault_in_the_loss():
     report = eh.check_towers(model_of(regularizing, in_batch_softmax(tf.identity)), input_fn)
     assert not report.ok
@@ -61,6 +62,7 @@ def test_they_hide_no_fault_in_the_loss():
     assert "The loss's rows see each other" in faults(report)["train"]
 
 
+@pytest.mark.slow
 def test_rows_that_see_each_other_in_the_model_are_found():
     report = eh.check_towers(model_of(lambda x, training: tf.cumsum(x)), input_fn, towers=3)
     assert "The model's rows see each other" in faults(report)["infer"]
@@ -91,6 +93,7 @@ def test_an_infinite_prediction_excuses_no_other_difference():
     assert "masked" in str(eh.check_towers(model_fn, input_fn))
 
 
+@pytest.mark.slow
 def test_two_sets_of_rows_in_one_network_are_not_blamed():
     def body(x, training):
         both = tf.tanh(tf.concat([x, -x], 0))

@@ -72,6 +72,7 @@ def with_bodies(graph):
 @pytest.mark.estimator
 @pytest.mark.parametrize("control_flow_v2", [False, True])
 @pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.sweep
 def test_every_optimizer_syncs_exactly_once(name, control_flow_v2):
     graph = build_tpu_graph(model(TRAINING[name]), input_fn, TRAIN, control_flow_v2=control_flow_v2)
     assert list(faults(graph, training=True)) == []

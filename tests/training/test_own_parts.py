@@ -24,6 +24,7 @@ def doubling(**options):
 @pytest.mark.parametrize("base", BASES)
 @pytest.mark.parametrize("adds_penalty", [False, True])
 @pytest.mark.parametrize(("route", "eager"), [(ROUTES[0], False), (Loop, False), (Loop, True)])
+@pytest.mark.sweep
 def test_a_layer_penalty_is_trained_on_once(base, adds_penalty, route, eager):
     body = doubling(kernel_regularizer=keras.regularizers.L2(0.5))
     model = compiled(body, absolute_error_head(base, adds_penalty), run_eagerly=eager)
