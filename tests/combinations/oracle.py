@@ -25,6 +25,12 @@ def reduced(reduction, errors, weights):
     return tf.reduce_mean(errors) if reduction == "mean" else tf.reduce_sum(errors)
 
 
+def is_an_idle_momentum_of_a_table(optimizer, slot):
+    """Keras 2's SGD writes a momentum of 0 that no step reads. A sparse step leaves it alone."""
+    is_idle = getattr(optimizer, "momentum", None) == 0
+    return is_idle and re.search(r"\bm/.*table/", slot.name) is not None
+
+
 def outcome(combination):
     body, shift = parts.Body(combination.body, combination.penalty), tf.Variable([0.25])
     has_a_shift = combination.body == "plain_variable" and "keras" not in combination.route
@@ -56,7 +62,10 @@ def outcome(combination):
             if own:
                 optimizer.apply_gradients([(as_given(gradients[id(each)]), each) for each in own])
     slots = [
-        each.numpy() for one in optimizers.values() for each in one.variables if len(each.shape)
+        each.numpy()
+        for one in optimizers.values()
+        for each in one.variables
+        if len(each.shape) and not is_an_idle_momentum_of_a_table(one, each)
     ]
     if combination.optimizer == "v1":  # It stores the velocity without the learning rate.
         slots = [-each / parts.RATE for each in slots]
