@@ -19,7 +19,7 @@ def softmax(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
 
 def pairwise_logistic(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     """The logistic loss of an item against each that has a lower label."""
-    return tf.reduce_sum(_pair_losses(labels, scores), 2)
+    return _sum_over_others(_pair_losses(labels, scores))
 
 
 def lambda_rank(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
@@ -34,15 +34,20 @@ def lambda_rank(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     ranks = 1 + tf.reduce_sum(tf.cast(is_ahead & (labels[:, None, :] >= 0), tf.float32), 2)
     gains, discounts = _shares_of_the_ideal(labels), discounts_at(ranks)
     changes = (gains[:, :, None] - gains[:, None]) * (discounts[:, :, None] - discounts[:, None])
-    return tf.reduce_sum(tf.abs(changes) * _pair_losses(labels, scores), 2)
+    return _sum_over_others(tf.abs(changes) * _pair_losses(labels, scores))
 
 
 def approx_ndcg(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     """Minus NDCG, with each rank as `1 + sum(sigmoid((others - own) / 0.1))` (Qin, 2010)."""
     is_behind = tf.sigmoid((scores[:, None, :] - scores[:, :, None]) / _TEMPERATURE_OF_RANKS)
     # An item is half behind itself.
-    ranks = 0.5 + tf.reduce_sum(is_behind * tf.cast(labels[:, None, :] >= 0, tf.float32), 2)
+    ranks = 0.5 + _sum_over_others(is_behind * tf.cast(labels[:, None, :] >= 0, tf.float32))
     return -_shares_of_the_ideal(labels) * discounts_at(ranks)
+
+
+def _sum_over_others(pairs: tf.Tensor) -> tf.Tensor:
+    """Without `keepdims`, the gradient would compute a shape on a GPU and send it to the host."""
+    return tf.squeeze(tf.reduce_sum(pairs, 2, keepdims=True), 2)
 
 
 def _pair_losses(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
@@ -67,7 +72,7 @@ def list_mle(labels: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     competes = (labels[:, None, :] <= labels[:, :, None]) & (labels[:, None, :] >= 0)
     margins = tf.where(competes, scores[:, None, :] - scores[:, :, None], RULED_OUT)
     highest = tf.stop_gradient(tf.reduce_max(margins, 2, keepdims=True))
-    log_totals = tf.math.log(tf.reduce_sum(tf.exp(margins - highest), 2)) + highest[..., 0]
+    log_totals = tf.math.log(_sum_over_others(tf.exp(margins - highest))) + highest[..., 0]
     return tf.where(labels >= 0, log_totals, 0.0)
 
 
