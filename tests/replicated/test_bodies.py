@@ -98,8 +98,11 @@ def test_a_body_under_a_hand_written_loss_on_a_static_batch(name, tmp_path):
         return harness.state_of(estimator) | estimator.evaluate(data)
 
     replicated = eh.replicate_model_fn(model_fn, devices=graphs.cpus(2), whole_batch_norm=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=RuntimeWarning, module="estimator_heads")
+    # The branch depends on the first row, which is another one on each tower.
+    is_told = name == "branch"
+    with pytest.warns(match="mixes the rows") if is_told else warnings.catch_warnings():
+        if not is_told:
+            warnings.filterwarnings("error", category=RuntimeWarning, module="estimator_heads")
         assert_close(results(replicated, "towers"), results(model_fn, "one"), 1e-4)
 
 
