@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import estimator_heads as eh
+from estimator_heads import keras_graph
 from estimator_heads.replicated import devices
 from tests import graphs
 from tests.gpu import kernel_of, needs_gpu_kernels
@@ -25,7 +26,8 @@ def build(case, mode, names, wrap=True, **options):
     with graphs.new_graph() as graph:
         inputs, _ = graphs.placeholders(({**sample.features, "x": sample.logits}, labels))
         built = eh.replicate_model_fn(model_fn, devices=names, **options) if wrap else model_fn
-        return built(*inputs, mode), graph.get_operations()
+        with keras_graph.building_our_part():  # With or without towers, as in an Estimator.
+            return built(*inputs, mode), graph.get_operations()
 
 
 @needs_gpu_kernels
