@@ -228,12 +228,12 @@ class TpuShards(Replicas):
         return [total(tf.convert_to_tensor(gradient)) / self.count for gradient in gradients]
 
 
-def spec_for_all(replicas: int, spec: tf.TypeSpec) -> tf.TypeSpec:
-    """The spec of all the replicas' rows, from that of one's."""
+def spec_for_all(replicas: int, spec: tf.TypeSpec, rows: int | None = None) -> tf.TypeSpec:
+    """The spec of all the replicas' rows, from that of one's. If they differ, give all `rows`."""
     shape = getattr(spec, "shape", None)
     if not shape or not shape.rank or shape.as_list()[0] is None:
         return spec
-    shape = [shape[0] * replicas, *shape[1:]]
+    shape = [shape[0] * replicas if rows is None else rows, *shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(shape, spec.dtype)

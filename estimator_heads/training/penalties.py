@@ -35,17 +35,25 @@ def logits_and_penalties(
     penalties = [tf.cast(penalty, tf.float32) for penalty in model.losses]
     batch = [leaf for leaf in tf.nest.flatten(given) if tf.is_tensor(leaf)]
     first = tf.nest.flatten(logits)[0]
-    copies = _Copies(static_size(first, 0) or tf.shape(first)[0])
+    size = static_size(first, 0)
+    copies = _Copies(tf.shape(first)[0] if size is None else size)
     if tf.executing_eagerly():
         return logits, [copies.mean_by_rows(penalty) for penalty in penalties] or None
-    ghost = functools.cache(lambda: _for_the_whole_batch(model, given, training, copy.count))
+    all_rows = functools.cache(lambda: int(context.merge_call(_static_total, (size,))))
+    ghost = functools.cache(lambda: _for_the_whole_batch(model, given, training, all_rows()))
 
     def merged(place: int, penalty: tf.Tensor) -> tf.Tensor:
         if Facts(batch).sources.isdisjoint(graphs.in_data_order(penalty.op)):
             return penalty
-        twin = ghost().get(place) if isinstance(copies.rows[0], int) else None
+        twin = None if size is None else ghost().get(place)
         facts = Facts(batch, merged=set(joining.joins()), batch_norm=batch_norm, ghost_loss=twin)
-        return LossMerger([penalty], copies, facts).merge([penalty])
+        whole = LossMerger([penalty], copies, facts).merge([penalty])
+        if size is None:
+            return whole
+        # Only the step itself shows whether another worker has another number of rows.
+        error = replicas.sum_over_replicas(tf.constant(float(size))) - all_rows()
+        is_right = tf.equal(replicas.sum_over_replicas(tf.abs(error)), 0)
+        return tf.where(is_right, whole, copies.mean_by_rows(penalty))
 
     return logits, [merged(*each) for each in enumerate(penalties)] or None
 
@@ -64,13 +72,19 @@ class _Copies(replicas.ReplicaCopies):
         )
 
 
+def _static_total(strategy: tf.distribute.Strategy, size: int) -> int:
+    """The rows of all replicas, if every worker has as many as this one."""
+    sizes = strategy.experimental_local_results(size)  # Equal sizes come as one.
+    return int(sum(sizes) * strategy.num_replicas_in_sync // len(sizes))
+
+
 def _for_the_whole_batch(
-    model: tf.keras.Model, given: Features, training: bool, count: int
+    model: tf.keras.Model, given: Features, training: bool, rows: int
 ) -> dict[int, tf.Tensor]:
     """The penalties of a trace that never runs, which tell a static size from other constants."""
     found: list[tf.Tensor] = []
     specs = tf.nest.map_structure(
-        lambda leaf: replicas.spec_for_all(count, tf.type_spec_from_value(leaf)), given
+        lambda leaf: replicas.spec_for_all(1, tf.type_spec_from_value(leaf), rows), given
     )
 
     def call(whole: Features) -> None:
